@@ -1,0 +1,179 @@
+"""Runs our scripts beside Stable-Baselines3 and SBX, one process at a time. Use a quiet machine.
+
+pip install ".[peers]" && python benchmarks/speed.py --groups sac ppo
+"""
+
+import csv
+import json
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+import tyro
+
+SB3, SBX = "stable_baselines3", "sbx"
+
+
+@dataclass
+class Args:
+    groups: tuple[str, ...] = (
+        "sac",
+        "ppo",
+        "a2c",
+        "reinforce",
+        "td3",
+        "a3c",
+        "a2c_discrete",
+    )  # and "race", which is long
+    env_id: str = "HalfCheetah-v5"
+    scale: float = 1.0  # multiplies the length of every run
+    csv: Path | None = None  # write the rows here; rows of other groups and environments stay
+
+
+@dataclass
+class Case:
+    name: str
+    library: str
+    algorithm: str
+    steps: int
+    warm_steps: int  # the clock starts after these, which hold the first updates and so the compiling
+    settings: dict[str, Any] = field(default_factory=dict)
+    baseline: bool = False  # ratios are to the fastest baseline of the group
+    until_return: float | None = None
+    until_seconds: float | None = None
+
+
+# The peers' defaults are the papers' settings, so one run of a peer serves for both comparisons.
+SAC_PAPER: dict[str, Any] = {
+    "hidden_size": 256,
+    "batch_size": 256,
+    "policy_frequency": 1,
+    "learning_rate": 3e-4,
+    "tau": 0.005,
+}
+SAC_PAPER |= {"anneal_lr": False, "normalize": False, "learning_starts": 100, "threads": 2}
+PPO_PAPER: dict[str, Any] = {
+    "num_envs": 1,
+    "num_steps": 2048,
+    "num_minibatches": 32,
+    "update_epochs": 10,
+    "anneal_lr": False,
+}
+PPO_PAPER |= {"learning_rate": 3e-4, "critic_learning_rate": 3e-4}
+A2C_PAPER = {"num_envs": 16, "num_steps": 5}
+UNCOMPILED = {"compile": False}
+GROUPS = {
+    "sac": [
+        Case("Stable-Baselines3", SB3, "SAC", 2_000, 200, baseline=True),
+        Case("SBX", SBX, "SAC", 4_000, 200, baseline=True),
+        Case("ours, identical settings, bfloat16", "ours", "sac_continuous", 8_000, 200, SAC_PAPER),
+        Case(
+            "ours, identical settings, float32", "ours", "sac_continuous", 4_000, 200, SAC_PAPER | {"bfloat16": False}
+        ),
+        Case(
+            "ours, identical settings, float32, uncompiled",
+            "ours",
+            "sac_continuous",
+            3_000,
+            200,
+            SAC_PAPER | {"bfloat16": False} | UNCOMPILED,
+        ),
+        Case("ours, defaults, bfloat16", "ours", "sac_continuous", 25_000, 5_100),
+        Case("ours, defaults, float32", "ours", "sac_continuous", 20_000, 5_100, {"bfloat16": False}),
+    ],
+    "ppo": [
+        Case("Stable-Baselines3", SB3, "PPO", 20_480, 2_048, baseline=True),
+        Case("SBX", SBX, "PPO", 20_480, 2_048, baseline=True),
+        Case("ours, identical settings", "ours", "ppo_continuous", 102_400, 2_047, PPO_PAPER),
+        Case("ours, identical settings, uncompiled", "ours", "ppo_continuous", 30_720, 2_047, PPO_PAPER | UNCOMPILED),
+        Case("ours, defaults", "ours", "ppo_continuous", 250_000, 1),
+    ],
+    "a2c": [
+        Case("Stable-Baselines3, 16 × 5", SB3, "A2C", 120_000, 80, {"num_envs": 16}, baseline=True),
+        Case("ours, identical settings", "ours", "a2c_continuous", 250_000, 1, A2C_PAPER),
+        Case("ours, identical settings, uncompiled", "ours", "a2c_continuous", 160_000, 1, A2C_PAPER | UNCOMPILED),
+        Case("ours, defaults", "ours", "a2c_continuous", 250_000, 1),
+    ],
+    "reinforce": [
+        Case("a bare loop over the environment", "gymnasium", "", 250_000, 0, baseline=True),
+        Case("ours, defaults", "ours", "reinforce", 250_000, 1),
+    ],
+    "td3": [
+        Case("Stable-Baselines3", SB3, "TD3", 2_000, 200, baseline=True),
+        Case("SBX", SBX, "TD3", 5_000, 200, baseline=True),
+        Case("ours, defaults, bfloat16", "ours", "td3_continuous", 25_000, 5_100),
+        Case("ours, defaults, float32", "ours", "td3_continuous", 20_000, 5_100, {"bfloat16": False}),
+    ],
+    "a3c": [
+        Case("ours, one worker", "ours", "a3c_continuous", 250_000, 10_000, {"num_workers": 1}, baseline=True),
+        Case("ours, two workers", "ours", "a3c_continuous", 250_000, 10_000, {"num_workers": 2}),
+    ],
+    "a2c_discrete": [
+        Case("Stable-Baselines3, 16 × 5", SB3, "A2C", 160_000, 80, {"num_envs": 16}, baseline=True),
+        Case("ours, identical settings", "ours", "a2c_discrete", 300_000, 1, A2C_PAPER),
+    ],
+    "race": [
+        Case("SBX", SBX, "SAC", 1_000_000, 200, baseline=True, until_return=5_000, until_seconds=600),
+        Case("ours, defaults, bfloat16", "ours", "sac_continuous", 1_000_000, 5_100, until_return=5_000),
+    ],
+}
+
+
+def processor() -> str:
+    about = torch.cpu.get_capabilities()
+    native = "with" if about.get("avx512_bf16") else "without"
+    return f"{about['cpu_name']}, {about['num_logical_cores']} cores, {native} native bfloat16"
+
+
+def measure(case: Case, env_id: str) -> dict[str, Any]:
+    job = asdict(case) | {"env_id": env_id, "launched": time.time()}
+    command = [sys.executable, str(Path(__file__).with_name("contender.py")), json.dumps(job)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        sys.exit(f"error: {case.name} failed:\n{result.stderr}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def measure_group(group: str, args: Args) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = []
+    env_id = "CartPole-v1" if group == "a2c_discrete" else args.env_id
+    for case in GROUPS[group]:
+        steps = case.warm_steps + int((case.steps - case.warm_steps) * args.scale)
+        library = {"ours": "torch", SBX: "sbx-rl"}.get(case.library, case.library)
+        row = {"group": group, "env": env_id, "name": case.name} | measure(replace(case, steps=steps), env_id)
+        rows.append(row | {"library": f"{library} {version(library)}", "processor": processor()})
+    baselines = [row for row, case in zip(rows, GROUPS[group]) if case.baseline]
+    for row in rows:
+        if group == "race":
+            row["ratio"] = round(min(other["seconds"] for other in baselines) / row["seconds"], 2)
+        else:
+            row["ratio"] = round(row["steps_per_second"] / max(other["steps_per_second"] for other in baselines), 2)
+        print(
+            f"{group:<13}{row['name']:<48}{row['steps_per_second']:>7,} steps/s {row['ratio']:>6.2f}x"
+            f"{row['startup_seconds']:>6.1f} s to start {row['peak_mb']:>5,} MB",
+            flush=True,
+        )
+    return rows
+
+
+def main(args: Args) -> None:
+    if unknown := set(args.groups) - set(GROUPS):
+        sys.exit(f"error: no group named {', '.join(unknown)}. There are: {', '.join(GROUPS)}")
+    print(f"{processor()}; {args.env_id}", flush=True)
+    for group in args.groups:
+        rows = measure_group(group, args)
+        if args.csv:
+            old = list(csv.DictReader(args.csv.read_text("utf-8-sig").splitlines())) if args.csv.exists() else []
+            with args.csv.open("w", newline="", encoding="utf-8") as file:
+                writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+                writer.writeheader()
+                writer.writerows([row for row in old if (row["group"], row["env"]) != (group, rows[0]["env"])] + rows)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Args, description=__doc__))
