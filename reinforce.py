@@ -403,6 +403,8 @@ def checked(args: Args) -> Args:
 
 
 def prepare(args: Args) -> Args:
+    if args.evaluate:
+        raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
     args = checked(args)
     with explained(f"cannot use --device {args.device}", Exception):
         torch.zeros(1, device=args.device).item()
@@ -585,8 +587,7 @@ class Run(ExitStack):
                 self.tracker = wandb.run or self.enter_context(wandb.init(*place, self.id, folder.name, resume="allow"))
             self.tracker.config.update(self.settings, allow_val_change=True)
             self.tracker.define_metric("*", step_metric="global_step")
-        if not args.resume:
-            self.checkpoint()
+        self.checkpoint()  # from here on, the run can be resumed
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self.callback(signal.signal, number, signal.signal(number, self.on_signal))
@@ -623,17 +624,12 @@ class Run(ExitStack):
     def checkpoint(self) -> None:
         with explained(f"cannot write to {self.folder}", OSError):
             self.writer.flush()
-        header: dict[str, Any] = {
-            "format": FORMAT,
-            "algorithm": ALGORITHM,
-            "args": self.settings,
-            "step": self.envs.steps,
-        }
-        policy: dict[str, Any] = {"spaces": tuple(self.envs.spaces), "actor": self.agent.actor.state_dict()}
+        header = {"format": FORMAT, "algorithm": ALGORITHM, "args": self.settings, "step": self.envs.steps}
+        policy = {"spaces": tuple(self.envs.spaces), "actor": self.agent.actor.state_dict()}
         everything = {"id": self.id, "agent": self.agent.state_dict(), "rng": torch.get_rng_state()}
-        for name, contents in {"policy.pt": policy, "checkpoint.pt": everything}.items():
+        for name, contents in ("policy.pt", policy), ("checkpoint.pt", everything):
             with replacing(self.folder / name) as file:
-                torch.save(header | contents, file)
+                torch.save({**header, **contents}, file)
         self.saved = time.perf_counter()
 
     def record(self, losses: dict[str, Tensor]) -> None:
@@ -696,9 +692,9 @@ def main() -> None:
             args = tyro.cli(Args, default=Args(**stored_settings(args)), registry=registry)
         if args.evaluate:
             video = args.evaluate.expanduser() / "video.mp4" if args.capture_video else None
-            print(
-                summary(evaluate(load_policy(args.evaluate), checked(args), video)) + f"\nVideo: {video}" * bool(video)
-            )
+            print(summary(evaluate(load_policy(args.evaluate), checked(args), video)))
+            if video:
+                print(f"Video: {video}")
         else:
             train(args)
     except RunError as error:
