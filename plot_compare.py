@@ -108,7 +108,7 @@ def read_log(folder: Path, tag: str) -> Log:
     points: list[tuple[int, float, float]] = []
     clock: list[tuple[int, float]] = []
     tags, hyperparameters = set(), {}
-    starts = {file: first.wall_time for file in folder.glob("*tfevents*") if (first := next(events(file), None))}
+    starts = {file: first.wall_time for file in folder.glob("[!.]*tfevents*") if (first := next(events(file), None))}
     for file in sorted(starts, key=starts.__getitem__):
         origin = None
         for event in events(file):
@@ -242,7 +242,8 @@ def make_curve(runs: list[Run], axis: str, args: Args) -> Curve:
     column = ["steps", "time"].index(axis)
     end = max(run.log.clock[-1, column] for run in runs)
     every = end / 200 if axis == "time" else args.every
-    grid = np.union1d(np.arange(every, end, every), [end])
+    brief = [run.log.clock[-1, column] for run in runs if run.log.clock[-1, column] < every]
+    grid = np.union1d(np.arange(every, end, every), [end, *brief])
     table = np.empty((len(runs), len(grid)))
     for row, (points, clock, tags, _) in zip(table, (run.log for run in runs)):
         window = args.window or (10 if args.tag.startswith("charts/episodic_") else 1)
@@ -258,13 +259,13 @@ def make_curve(runs: list[Run], axis: str, args: Args) -> Curve:
     return Curve(runs, grid[seeds > 0], mean, low, high, seeds[seeds > 0])
 
 
-def first_reached(curve: Curve, threshold: float) -> tuple[float, float] | None:
-    """The first step at which the mean is at the threshold or above, and the seeds' mean time to get there."""
+def first_reached(curve: Curve, threshold: float) -> tuple[float, float, int] | None:
+    """The first step with a mean at the threshold or above, the mean time to get there, and how many seeds did."""
     if not (curve.mean >= threshold).any():
         return None
     step = curve.x[np.argmax(curve.mean >= threshold)]
     clocks = [run.log.clock for run in curve.runs if run.log.clock[-1, 0] >= step]
-    return step, float(np.mean([np.interp(step, *clock.T) for clock in clocks]))
+    return step, float(np.mean([np.interp(step, *clock.T) for clock in clocks])), len(clocks)
 
 
 # ---- Output ----
@@ -315,9 +316,10 @@ def print_table(panels: Panels, axis: str) -> None:
     rows = [["environment", "algorithm", "seeds", "step" if axis == "steps" else "seconds", "mean", "95% interval"]]
     for env, curves in panels.items():
         for label, curve in curves.items():
-            i = np.flatnonzero(curve.seeds == curve.seeds.max())[-1]  # the last point that has all its seeds
-            interval = f"{curve.low[i]:.5g} to {curve.high[i]:.5g}" if curve.seeds[i] > 1 else "-"
-            rows.append([env, label, str(curve.seeds[i]), f"{curve.x[i]:,.0f}", f"{curve.mean[i]:.5g}", interval])
+            last_with_all = np.flatnonzero(curve.seeds == curve.seeds.max())[-1]
+            for i in sorted({last_with_all, len(curve.x) - 1}):
+                interval = f"{curve.low[i]:.5g} to {curve.high[i]:.5g}" if curve.seeds[i] > 1 else "-"
+                rows.append([env, label, str(curve.seeds[i]), f"{curve.x[i]:,.0f}", f"{curve.mean[i]:.5g}", interval])
     widths = [max(map(len, column)) for column in zip(*rows)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip())
@@ -327,7 +329,10 @@ def print_race(env: str, curves: dict[str, Curve], threshold: float) -> None:
     print(f"\n{env}, first at {threshold:g} or above:")
     results = {label: first_reached(curve, threshold) for label, curve in curves.items()}
     for label, result in results.items():
-        print(f"  {label}: " + (f"{result[0]:,.0f} steps, {result[1]:,.1f} s" if result else "not reached"))
+        text = f"{result[0]:,.0f} steps, {result[1]:,.1f} s" if result else "not reached"
+        if result and result[2] < len(curves[label].runs):
+            text += f" (only {result[2]} of {len(curves[label].runs)} seeds ran that far)"
+        print(f"  {label}: {text}")
     if reached := {label: result for label, result in results.items() if result}:
         for i, measure in enumerate(["steps", "time"]):
             best = min(result[i] for result in reached.values())

@@ -41,6 +41,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -68,7 +69,7 @@ class Args:
     normalize_returns: bool = True  # standardise the returns of each update
 
     seed: int = 1  # fixes the whole run
-    exp_name: str = "reinforce"  # goes into the name of the run folder
+    exp_name: str = Path(__file__).stem  # goes into the name of the run folder
     log_dir: Path = Path("runs")  # where run folders go
     max_episode_steps: int | None = None  # time limit; None is the environment's own, or else 10000
     eval_frequency: int = 250_000  # steps between evaluations
@@ -119,31 +120,6 @@ class Normalizer(nn.Module):
         self.mean.lerp_(mean, share)
 
 
-class ActionBounds(nn.Module):
-    """Maps [-1, 1] onto the environment's bounds. A dimension that lacks a bound is not scaled."""
-
-    def __init__(self, low: Tensor, high: Tensor) -> None:
-        super().__init__()
-        bounded = (high - low).isfinite()
-        self.low, self.high = nn.Buffer(low), nn.Buffer(high)
-        self.center = nn.Buffer(torch.where(bounded, (high + low) / 2, 0))
-        self.radius = nn.Buffer(torch.where(bounded, (high - low) / 2, 1))
-
-    def forward(self, action: Tensor) -> Tensor:
-        return (self.center + self.radius * action.reshape(-1, *self.low.shape)).clamp(self.low, self.high)
-
-
-class ActionOffset(nn.Module):
-    """Maps 0, 1, ... onto discrete actions, which may start at any number."""
-
-    def __init__(self, first: Tensor) -> None:
-        super().__init__()
-        self.first = nn.Buffer(first)
-
-    def forward(self, action: Tensor) -> Tensor:
-        return self.first + action
-
-
 def tanh_mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     layers = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
@@ -164,7 +140,7 @@ class Actor(nn.Module):
         if self.discrete:
             self.to_env: nn.Module = ActionOffset(spaces.low)
         else:
-            self.log_std = nn.Parameter(torch.full([outputs], -0.5))
+            self.log_std = nn.Parameter(torch.full([outputs], -1.0))
             self.to_env = ActionBounds(spaces.low, spaces.high)
 
     def distribution(self, obs: Tensor) -> Distribution:
@@ -182,32 +158,6 @@ class Actor(nn.Module):
     def forward(self, obs: Tensor) -> Tensor:
         """The likeliest action, as the environment takes it."""
         return self.to_env(self.distribution(obs).mode)
-
-
-class Adam(nn.Module):
-    """Adam (Kingma and Ba 2014) on all weights as one vector. Unlike torch's, it compiles with its loss."""
-
-    def __init__(self, learning_rates: dict[nn.Module, float], max_grad_norm: float = 0.0) -> None:
-        super().__init__()
-        self.weights = [(weight, rate) for net, rate in learning_rates.items() for weight in net.parameters()]
-        self.sizes, self.max_grad_norm = [weight.numel() for weight, _ in self.weights], max_grad_norm
-        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.square = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.mean_mass, self.square_mass = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))  # 1 - β^t
-
-    @torch.no_grad()
-    def minimize(self, loss: Tensor, lr_scale: Tensor) -> Tensor:
-        """Takes one step down `loss`. Returns the gradient's norm before clipping."""
-        grad = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [w for w, _ in self.weights])])
-        norm, one = grad.norm(), grad.new_ones(())
-        if self.max_grad_norm:
-            grad = grad * (self.max_grad_norm / norm).clamp(max=1)
-        mean = self.mean.lerp_(grad, 0.1) / self.mean_mass.lerp_(one, 0.1)
-        square = self.square.lerp_(grad**2, 0.001) / self.square_mass.lerp_(one, 0.001)
-        step = lr_scale * mean / (square.sqrt() + 1e-8)
-        for (weight, rate), part in zip(self.weights, step.split(self.sizes)):
-            weight.sub_(part.view_as(weight), alpha=rate)
-        return norm
 
 
 class Agent(nn.Module):
@@ -260,15 +210,15 @@ def gumbel_max(logits: Tensor) -> Tensor:
 
 def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
     """y[t] = terms[t] + discounts[t] · y[t+1], from the last step backwards. All [T, N]."""
-    sums = [torch.zeros_like(terms[0])]
-    for term, discount in zip(terms.flip(0), discounts.flip(0)):
-        sums.append(term + discount * sums[-1])
-    return torch.stack(sums[1:]).flip(0)
+    sums = list(terms)
+    for t in reversed(range(len(sums) - 1)):
+        sums[t] = sums[t] + discounts[t] * sums[t + 1]
+    return torch.stack(sums)
 
 
 def standardize(x: Tensor) -> Tensor:
     """(x - mean) / std over [B]. A lone sample has no spread, and stays as it is."""
-    return (x - x.mean()) / (x.std() + 1e-12) if len(x) > 1 else x
+    return (x - x.mean()) / (x.std() + 1e-5 * x.mean().abs() + 1e-12) if len(x) > 1 else x
 
 
 def policy_gradient_loss(log_prob: Tensor, weight: Tensor) -> Tensor:
@@ -308,7 +258,7 @@ def train(args: Args) -> Path:
 
 
 # ============================================================================================================
-# That was the whole algorithm. What follows runs it: settings, environments, logs, checkpoints, evaluation.
+# That was the whole algorithm. Below are its small parts, then environments, logs, checkpoints and evaluation.
 # ============================================================================================================
 
 ALGORITHM = "reinforce"
@@ -319,6 +269,57 @@ RANGES = {"seed": (0, 2**32 - 1), "learning_starts": (0, 1e12), "target_entropy"
 RANGES |= dict.fromkeys(["gamma", "gae_lambda", "tau"], (0, 1))
 FREE_ON_RESUME = {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_seconds", "device",
                   "threads", "compile", "track", "wandb_project_name", "wandb_entity"}  # fmt: skip
+
+
+class ActionBounds(nn.Module):
+    """Maps [-1, 1] onto the environment's bounds. A dimension that lacks a bound is not scaled."""
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        super().__init__()
+        bounded = (high - low).isfinite()
+        self.low, self.high = nn.Buffer(low), nn.Buffer(high)
+        self.center = nn.Buffer(torch.where(bounded, (high + low) / 2, 0))
+        self.radius = nn.Buffer(torch.where(bounded, (high - low) / 2, 1))
+
+    def forward(self, action: Tensor) -> Tensor:
+        return (self.center + self.radius * action.reshape(-1, *self.low.shape)).clamp(self.low, self.high)
+
+
+class ActionOffset(nn.Module):
+    """Maps 0, 1, ... onto discrete actions, which may start at any number."""
+
+    def __init__(self, first: Tensor) -> None:
+        super().__init__()
+        self.first = nn.Buffer(first)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return self.first + action
+
+
+class Adam(nn.Module):
+    """Adam (Kingma and Ba 2014) on all weights as one vector. Unlike torch's, it compiles with its loss."""
+
+    def __init__(self, learning_rates: dict[nn.Module, float], max_grad_norm: float = 0.0) -> None:
+        super().__init__()
+        self.weights = [(weight, rate) for net, rate in learning_rates.items() for weight in net.parameters()]
+        self.sizes, self.max_grad_norm = [weight.numel() for weight, _ in self.weights], max_grad_norm
+        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.square = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.mean_mass, self.square_mass = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))  # 1 - β^t
+
+    @torch.no_grad()
+    def minimize(self, loss: Tensor, lr_scale: Tensor) -> Tensor:
+        """The usual zero_grad, backward, clip and step. Returns the gradient's norm before clipping."""
+        grad = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [w for w, _ in self.weights])])
+        norm, one = grad.norm(), grad.new_ones(())
+        if self.max_grad_norm:
+            grad = grad * (self.max_grad_norm / norm).clamp(max=1)
+        mean = self.mean.lerp_(grad, 0.1) / self.mean_mass.lerp_(one, 0.1)  # β₁ = 0.9
+        square = self.square.lerp_(grad**2, 0.001) / self.square_mass.lerp_(one, 0.001)  # β₂ = 0.999
+        step = lr_scale * mean / (square.sqrt() + 1e-8)
+        for (weight, rate), part in zip(self.weights, step.split(self.sizes)):
+            weight.sub_(part.view_as(weight), alpha=rate)
+        return norm
 
 
 class RunError(Exception):
@@ -370,9 +371,10 @@ def load_policy(run: Path | str) -> nn.Module:
     return actor.eval().requires_grad_(False)
 
 
-def stored_settings(args: Args) -> dict[str, Any]:
+def stored_run(args: Args) -> dict[str, Any]:
     stored = load(args.resume, "checkpoint.pt") if args.resume else load(args.evaluate or "", "policy.pt")
-    return stored["args"] | {"log_dir": Path(stored["args"]["log_dir"])}
+    stored["args"]["log_dir"] = Path(stored["args"]["log_dir"])
+    return stored
 
 
 def checked(args: Args) -> Args:
@@ -382,7 +384,7 @@ def checked(args: Args) -> Args:
         raise RunError("--capture-video needs --evaluate, and --evaluate cannot go with --resume")
     if args.resume or args.evaluate:
         free = FREE_ON_RESUME | ({"seed", "max_episode_steps"} if args.evaluate else set())
-        for name, value in stored_settings(args).items():
+        for name, value in stored_run(args)["args"].items():
             if name not in vars(args)["given"]:
                 settings[name] = value
             elif settings[name] != value and (
@@ -402,25 +404,39 @@ def checked(args: Args) -> Args:
     return Args(**settings)
 
 
+def seed_globals(seed: int) -> None:
+    """For environments that draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 def prepare(args: Args) -> Args:
-    if args.evaluate:
-        raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
     args = checked(args)
     with explained(f"cannot use --device {args.device}", Exception):
         torch.zeros(1, device=args.device).item()
     torch.manual_seed(args.seed)
+    seed_globals(args.seed)
     torch.set_num_threads(args.threads)
-    if args.compile:
+    if args.resume or args.evaluate:
+        with make_env(args) as env:
+            if not all(map(np.array_equal, spaces_of(env), stored_run(args)["spaces"])):
+                raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
+    if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process
     return args
 
 
 def make_env(args: Args, **options: Any) -> gym.Env:
-    if ":" in args.env_id and os.getcwd() not in sys.path:
+    module = args.env_id.rpartition(":")[0]
+    if module and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     # Left alone, MuJoCo writes a log file, and warns of an attribute in Gymnasium's own models.
     mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
-    with explained(f"cannot make {args.env_id}", gym.error.Error, ImportError):
+    with explained(f"cannot make {args.env_id}", ImportError, ValueError):
+        if module and not find_spec(module):
+            raise ImportError(f"No module named {module!r}")
+    # An import that fails within the user's own code keeps its traceback.
+    with explained(f"cannot make {args.env_id}", gym.error.Error, *([] if module else [ImportError])):
         env = gym.make(args.env_id, args.max_episode_steps, disable_env_checker=True, **options)
     if not (env.spec and env.spec.max_episode_steps):
         env = gym.wrappers.TimeLimit(env, 10_000)
@@ -464,8 +480,7 @@ class Envs:
     def reset(self) -> None:
         """Seeds come from torch's generator, so neither adjacent seeds nor resumed runs repeat episodes."""
         global_seed, *seeds = torch.randint(2**32, [1 + len(self.envs)]).tolist()
-        random.seed(global_seed)  # for environments that draw from the global generators
-        np.random.seed(global_seed)
+        seed_globals(global_seed)
         self.returns, self.lengths = [0.0] * len(seeds), [0] * len(seeds)
         self.observe(np.array([env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds)], np.float32))
 
@@ -504,6 +519,9 @@ def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.nda
     """The returns of `policy`. Each evaluation of a run starts from the same states."""
     returns, writer = np.zeros(args.eval_episodes), None
     with ExitStack() as stack, torch.inference_mode():
+        stack.callback(random.setstate, random.getstate())  # training goes on as if this had not happened
+        stack.callback(np.random.set_state, np.random.get_state())
+        seed_globals(args.seed)
         with explained("cannot record", TypeError) if video else nullcontext():  # it may take no render_mode
             env = stack.enter_context(make_env(args, render_mode="rgb_array") if video else make_env(args))
         for episode, seed in enumerate(np.random.SeedSequence(args.seed).generate_state(len(returns))):
@@ -515,7 +533,7 @@ def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.nda
                         frame, fps = np.asarray(env.render()), env.metadata.get("render_fps", 30)
                         writer = writer or stack.enter_context(imageio.get_writer(video, fps=fps, macro_block_size=2))
                         writer.append_data(frame)
-                action = policy(torch.tensor(obs[None], dtype=torch.float32)).numpy()[0]
+                action = policy(torch.from_numpy(np.array([obs], np.float32))).numpy()[0]
                 obs, reward, terminated, truncated, _ = env.step(action)
                 done, step = terminated or truncated, step + 1
                 returns[episode] += np.asarray(reward).item()
@@ -553,6 +571,8 @@ class Run(ExitStack):
 
     def __init__(self, args: Args, envs: Envs, agent: Agent) -> None:
         super().__init__()
+        if args.evaluate:
+            raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
         self.args, self.envs, self.agent, self.id = args, envs, agent, uuid.uuid4().hex
         self.settings = json.loads(json.dumps(asdict(args), default=str))
         del self.settings["resume"], self.settings["evaluate"], self.settings["capture_video"]
@@ -625,11 +645,11 @@ class Run(ExitStack):
         with explained(f"cannot write to {self.folder}", OSError):
             self.writer.flush()
         header = {"format": FORMAT, "algorithm": ALGORITHM, "args": self.settings, "step": self.envs.steps}
-        policy = {"spaces": tuple(self.envs.spaces), "actor": self.agent.actor.state_dict()}
+        policy = {"actor": self.agent.actor.state_dict()}
         everything = {"id": self.id, "agent": self.agent.state_dict(), "rng": torch.get_rng_state()}
         for name, contents in ("policy.pt", policy), ("checkpoint.pt", everything):
             with replacing(self.folder / name) as file:
-                torch.save({**header, **contents}, file)
+                torch.save({**header, "spaces": tuple(self.envs.spaces), **contents}, file)
         self.saved = time.perf_counter()
 
     def record(self, losses: dict[str, Tensor]) -> None:
@@ -644,7 +664,7 @@ class Run(ExitStack):
             self.log(end, {"charts/episodic_return": total, "charts/episodic_length": length})
             self.last_return = f"{total:.5g}"
         self.envs.episodes.clear()
-        if step // 1000 > previous // 1000 or not left:
+        if step // 1000 > previous // 1000 or left < len(self.envs.envs):
             speed = (step - self.first_step) / (now - self.started)
             self.log(step, scalars | {"charts/SPS": speed})
             self.bar.set_postfix_str(f"return {self.last_return}", refresh=False)
@@ -657,7 +677,7 @@ class Run(ExitStack):
         if stop:
             tqdm.write(f"Stopped at step {step:,}. Continue: {command('--resume', self.folder)}", sys.stderr)
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
-        if step // args.eval_frequency > previous // args.eval_frequency and left:
+        if step // args.eval_frequency > previous // args.eval_frequency and left >= len(self.envs.envs):
             self.evaluate()
 
 
@@ -689,10 +709,10 @@ def main() -> None:
     try:
         args = tyro.cli(Args, description=(__doc__ or "").split("\n")[0], registry=registry)
         if args.resume or args.evaluate:  # again, over the stored settings, to see which flags differ from them
-            args = tyro.cli(Args, default=Args(**stored_settings(args)), registry=registry)
+            args = tyro.cli(Args, default=Args(**stored_run(args)["args"]), registry=registry)
         if args.evaluate:
             video = args.evaluate.expanduser() / "video.mp4" if args.capture_video else None
-            print(summary(evaluate(load_policy(args.evaluate), checked(args), video)))
+            print(summary(evaluate(load_policy(args.evaluate), prepare(args), video)))
             if video:
                 print(f"Video: {video}")
         else:

@@ -133,8 +133,9 @@ def test_the_same_seed_gives_the_same_run(script):
 
 @each([reinforce, ppo, sac])
 def test_evaluating_and_saving_do_not_change_the_run(script):
-    quiet, busy = train_small(script), train_small(script, eval_frequency=64, checkpoint_seconds=0.01)
-    assert [step for step, _ in scalars(busy, "eval/episodic_return")] == [64, 128, 192, 200]
+    quiet = train_small(script, "GlobalRandom")
+    busy = train_small(script, "GlobalRandom", eval_frequency=80, checkpoint_seconds=0.01)
+    assert [step // 80 for step, _ in scalars(busy, "eval/episodic_return")] == [1, 2, 2]
     torch.testing.assert_close(checkpoint(quiet)["agent"], checkpoint(busy)["agent"], rtol=0, atol=0)
 
 
@@ -162,7 +163,7 @@ def test_a_lone_copy_runs_quietly_and_says_what_is_next(script, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["mine.py", "runs"]
     run = only_run()
     assert result.stdout.endswith(f"Run: {run}\nNext: python mine.py --evaluate {run}\n")
-    assert run.name.startswith(f"{env_id}__{script.ALGORITHM}__1__")
+    assert run.name.startswith(f"{env_id}__mine__1__")
     assert sorted(path.name[:6] for path in run.iterdir()) == ["checkp", "config", "events", "policy"]
     assert json.loads((run / "config.json").read_text())["args"]["total_timesteps"] == 200
 

@@ -4,8 +4,10 @@ import os
 import re
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
+import toy_envs
 from helpers import (
     ALL,
     a2c,
@@ -124,3 +126,16 @@ def test_names_stay_inside_the_log_folder():
     run = train_small(ppo, env_id="toy_envs:plant/Valve-v0", exp_name="../a b:é")
     assert run.parent == Path("runs")
     assert run.name.startswith("toy_envs-plant-Valve-v0__..-a-b-é__1__")
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--evaluate"])
+def test_an_environment_whose_spaces_have_changed(flag, monkeypatch):
+    run = train_small(sac)
+    monkeypatch.setattr(gym.spec("ByBoth-v0"), "entry_point", toy_envs.Lopsided)
+    assert "action space has changed" in refusal(sac, flag, run)
+
+
+def test_a_failed_import_in_the_users_module_keeps_its_traceback():
+    Path("broken_plant.py").write_text("import absent_library")
+    with pytest.raises(ModuleNotFoundError, match="absent_library"):
+        main(sac, "--env-id", "broken_plant:Plant-v0")

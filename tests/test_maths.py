@@ -102,7 +102,18 @@ def test_explained_variance():
 def test_standardize(seed, size, scale):
     torch.manual_seed(seed)
     result = a2c.standardize(scale * (torch.randn(size, dtype=torch.float64) + 3))
-    assert (result.mean().item(), result.std().item()) == pytest.approx((0, 1), abs=1e-3)
+    assert (result.mean().item(), result.std().item()) == pytest.approx((0, 1), abs=0.01)
+
+
+def test_equal_advantages_favour_nothing():
+    assert a2c.standardize(torch.full([16], 0.7)).abs().max() < 0.05
+
+
+def test_a_rare_reward_is_not_blown_up():
+    magnitude = sac.Magnitude()
+    magnitude.update(torch.zeros(100_000))
+    magnitude.update(tensor([-5.0]))
+    assert 5 / magnitude() == pytest.approx(10)
 
 
 def test_a_lone_advantage_keeps_its_value():
@@ -166,7 +177,7 @@ def test_perturb_clips_the_noise_and_then_the_action():
 
 def test_bfloat16_is_close_and_only_for_training_batches():
     torch.manual_seed(0)
-    layer, x = sac.Linear([2], 16, 16, bfloat16=True), torch.randn(8, 16)
+    layer, x = sac.Linear(16, 16, (2,), bfloat16=True), torch.randn(8, 16)
     exact = x @ layer.weight + layer.bias
     assert 0 < (layer(x) - exact).abs().max() < 0.02
     assert_close(layer(x[:1]), exact[:, :1])

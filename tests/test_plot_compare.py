@@ -133,6 +133,15 @@ def test_different_settings_are_drawn_apart_and_reruns_count_once(capsys):
     assert capsys.readouterr().err == "warning: left out runs/c: it repeats the seed and settings of runs/b\n"
 
 
+def test_a_threshold_that_only_the_survivors_reach_says_so(capsys):
+    write_run("a", ramp(20_000, 0, 100))
+    write_run("b", ramp(10_000, 0, 0), seed=2)
+    write_run("c", ramp(2_000, 0, 0), seed=3)
+    Path("runs/a/._events.out.tfevents.1").write_bytes(bytes(range(99)))  # as macOS leaves on shared drives
+    assert [point[3] for point in curves("--thresholds=90")["sac"].values()] == [3, 2, 1]
+    assert "(only 1 of 3 seeds ran that far)" in capsys.readouterr().out
+
+
 def test_a_short_run_is_not_extended():
     write_run("a", ramp(30_000, 0, 1))
     write_run("b", ramp(19_000, 0, 3), seed=2)

@@ -146,8 +146,17 @@ class Lottery(Toy):
 
 
 class GlobalRandom(Toy):
+    """Written carelessly: it draws from the global generators, and its observation is a list."""
+
+    def __init__(self, discrete=False):
+        super().__init__(discrete)
+        self.bonus = np.random.random()
+
+    def observe(self):
+        return [self.state]
+
     def play(self, action):
-        return action + random.random() + np.random.random(), self.steps % 5 == 0
+        return action + self.bonus + random.random() + np.random.random(), self.steps % 5 == 0
 
 
 class Lopsided(Toy):

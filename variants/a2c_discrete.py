@@ -41,6 +41,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -73,7 +74,7 @@ class Args:
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this; 0 turns that off
 
     seed: int = 1  # fixes the whole run
-    exp_name: str = "a2c_discrete"  # goes into the name of the run folder
+    exp_name: str = Path(__file__).stem  # goes into the name of the run folder
     log_dir: Path = Path("runs")  # where run folders go
     max_episode_steps: int | None = None  # time limit; None is the environment's own, or else 10000
     eval_frequency: int = 100_000  # steps between evaluations
@@ -124,32 +125,6 @@ class Normalizer(nn.Module):
         self.mean.lerp_(mean, share)
 
 
-class Magnitude(nn.Module):
-    """The root mean square of everything that `update` has seen."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.tensor(0))
-        self.mean_square = nn.Buffer(torch.tensor(0.0))
-
-    def forward(self) -> Tensor:
-        return self.mean_square.sqrt() + 1e-12
-
-    def update(self, batch: Tensor) -> None:
-        self.mean_square.lerp_(batch.square().mean(), len(batch) / self.count.add_(len(batch)))
-
-
-class ActionOffset(nn.Module):
-    """Maps 0, 1, ... onto discrete actions, which may start at any number."""
-
-    def __init__(self, first: Tensor) -> None:
-        super().__init__()
-        self.first = nn.Buffer(first)
-
-    def forward(self, action: Tensor) -> Tensor:
-        return self.first + action
-
-
 def tanh_mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
     layers = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
@@ -188,36 +163,10 @@ class Critic(nn.Module):
         super().__init__()
         self.body = body
         self.head = nn.Linear(args.hidden_size, 1)
-        self.unit = Magnitude()
+        self.unit = Magnitude()  # a running root mean square
 
     def forward(self, obs: Tensor) -> Tensor:
         return self.head(self.body(obs)).squeeze(-1) * self.unit()
-
-
-class Adam(nn.Module):
-    """Adam (Kingma and Ba 2014) on all weights as one vector. Unlike torch's, it compiles with its loss."""
-
-    def __init__(self, learning_rates: dict[nn.Module, float], max_grad_norm: float = 0.0) -> None:
-        super().__init__()
-        self.weights = [(weight, rate) for net, rate in learning_rates.items() for weight in net.parameters()]
-        self.sizes, self.max_grad_norm = [weight.numel() for weight, _ in self.weights], max_grad_norm
-        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.square = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.mean_mass, self.square_mass = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))  # 1 - β^t
-
-    @torch.no_grad()
-    def minimize(self, loss: Tensor, lr_scale: Tensor) -> Tensor:
-        """Takes one step down `loss`. Returns the gradient's norm before clipping."""
-        grad = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [w for w, _ in self.weights])])
-        norm, one = grad.norm(), grad.new_ones(())
-        if self.max_grad_norm:
-            grad = grad * (self.max_grad_norm / norm).clamp(max=1)
-        mean = self.mean.lerp_(grad, 0.1) / self.mean_mass.lerp_(one, 0.1)
-        square = self.square.lerp_(grad**2, 0.001) / self.square_mass.lerp_(one, 0.001)
-        step = lr_scale * mean / (square.sqrt() + 1e-8)
-        for (weight, rate), part in zip(self.weights, step.split(self.sizes)):
-            weight.sub_(part.view_as(weight), alpha=rate)
-        return norm
 
 
 class Agent(nn.Module):
@@ -248,7 +197,8 @@ def collect(envs: "Envs", act: Callable[[Tensor], tuple[Tensor, Tensor]], num_st
     for _ in range(num_steps):
         obs = envs.obs
         action, env_action = act(obs)
-        steps.append((obs, action, *envs.step(env_action)))
+        reward, next_obs, terminated, done = envs.step(env_action)  # resets those that are done
+        steps.append((obs, action, reward, next_obs, terminated, done))
     return Rollout(*map(torch.stack, zip(*steps)))
 
 
@@ -269,10 +219,10 @@ def gumbel_max(logits: Tensor) -> Tensor:
 
 def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
     """y[t] = terms[t] + discounts[t] · y[t+1], from the last step backwards. All [T, N]."""
-    sums = [torch.zeros_like(terms[0])]
-    for term, discount in zip(terms.flip(0), discounts.flip(0)):
-        sums.append(term + discount * sums[-1])
-    return torch.stack(sums[1:]).flip(0)
+    sums = list(terms)
+    for t in reversed(range(len(sums) - 1)):
+        sums[t] = sums[t] + discounts[t] * sums[t + 1]
+    return torch.stack(sums)
 
 
 def gae(rollout: Rollout, value: Tensor, next_value: Tensor, gamma: float, gae_lambda: float) -> Tensor:
@@ -292,7 +242,7 @@ def explained_variance(error: Tensor, target: Tensor) -> Tensor:
 
 def standardize(x: Tensor) -> Tensor:
     """(x - mean) / std over [B]. A lone sample has no spread, and stays as it is."""
-    return (x - x.mean()) / (x.std() + 1e-12) if len(x) > 1 else x
+    return (x - x.mean()) / (x.std() + 1e-5 * x.mean().abs() + 1e-12) if len(x) > 1 else x
 
 
 def policy_gradient_loss(log_prob: Tensor, weight: Tensor) -> Tensor:
@@ -325,7 +275,7 @@ def update(agent: Agent, batch: Batch, lr_scale: Tensor, args: Args) -> dict[str
         value_loss=value_loss,
         entropy=entropy,
         grad_norm=grad_norm,
-        explained_variance=explained_variance(batch.advantage, batch.target),
+        explained_variance=explained_variance(batch.advantage, batch.target),  # the advantage is target - V
     )
 
 
@@ -335,7 +285,7 @@ def train(args: Args) -> Path:
     agent = Agent(envs.spaces, args).to(args.device)
     with Run(args, envs, agent) as run:
         act, learn = compiled(agent.actor.act, args), compiled(update, args)
-        while num_steps := min(args.num_steps, (args.total_timesteps - envs.steps) // args.num_envs):
+        while num_steps := min(args.num_steps, (args.total_timesteps - envs.steps) // args.num_envs):  # to the budget
             lr_scale = torch.tensor(1 - envs.steps / args.total_timesteps if args.anneal_lr else 1.0)
             batch = make_batch(agent, collect(envs, act, num_steps), args)
             losses = learn(agent, batch, lr_scale, args)
@@ -345,7 +295,7 @@ def train(args: Args) -> Path:
 
 
 # ============================================================================================================
-# That was the whole algorithm. What follows runs it: settings, environments, logs, checkpoints, evaluation.
+# That was the whole algorithm. Below are its small parts, then environments, logs, checkpoints and evaluation.
 # ============================================================================================================
 
 ALGORITHM = "a2c_discrete"
@@ -356,6 +306,59 @@ RANGES = {"seed": (0, 2**32 - 1), "learning_starts": (0, 1e12), "target_entropy"
 RANGES |= dict.fromkeys(["gamma", "gae_lambda", "tau"], (0, 1))
 FREE_ON_RESUME = {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_seconds", "device",
                   "threads", "compile", "track", "wandb_project_name", "wandb_entity"}  # fmt: skip
+
+
+class ActionOffset(nn.Module):
+    """Maps 0, 1, ... onto discrete actions, which may start at any number."""
+
+    def __init__(self, first: Tensor) -> None:
+        super().__init__()
+        self.first = nn.Buffer(first)
+
+    def forward(self, action: Tensor) -> Tensor:
+        return self.first + action
+
+
+class Magnitude(nn.Module):
+    """The typical size of what `update` has seen: its root mean square, or a tenth of its peak if that is more."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean_square, self.peak = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))
+
+    def forward(self) -> Tensor:
+        return self.mean_square.sqrt().maximum(self.peak / 10) + 1e-12  # so a rare reward is not blown up
+
+    def update(self, batch: Tensor) -> None:
+        self.mean_square.lerp_(batch.square().mean(), len(batch) / self.count.add_(len(batch)))
+        self.peak.copy_(self.peak.maximum(batch.abs().max()))
+
+
+class Adam(nn.Module):
+    """Adam (Kingma and Ba 2014) on all weights as one vector. Unlike torch's, it compiles with its loss."""
+
+    def __init__(self, learning_rates: dict[nn.Module, float], max_grad_norm: float = 0.0) -> None:
+        super().__init__()
+        self.weights = [(weight, rate) for net, rate in learning_rates.items() for weight in net.parameters()]
+        self.sizes, self.max_grad_norm = [weight.numel() for weight, _ in self.weights], max_grad_norm
+        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.square = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.mean_mass, self.square_mass = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))  # 1 - β^t
+
+    @torch.no_grad()
+    def minimize(self, loss: Tensor, lr_scale: Tensor) -> Tensor:
+        """The usual zero_grad, backward, clip and step. Returns the gradient's norm before clipping."""
+        grad = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [w for w, _ in self.weights])])
+        norm, one = grad.norm(), grad.new_ones(())
+        if self.max_grad_norm:
+            grad = grad * (self.max_grad_norm / norm).clamp(max=1)
+        mean = self.mean.lerp_(grad, 0.1) / self.mean_mass.lerp_(one, 0.1)  # β₁ = 0.9
+        square = self.square.lerp_(grad**2, 0.001) / self.square_mass.lerp_(one, 0.001)  # β₂ = 0.999
+        step = lr_scale * mean / (square.sqrt() + 1e-8)
+        for (weight, rate), part in zip(self.weights, step.split(self.sizes)):
+            weight.sub_(part.view_as(weight), alpha=rate)
+        return norm
 
 
 class RunError(Exception):
@@ -407,9 +410,10 @@ def load_policy(run: Path | str) -> nn.Module:
     return actor.eval().requires_grad_(False)
 
 
-def stored_settings(args: Args) -> dict[str, Any]:
+def stored_run(args: Args) -> dict[str, Any]:
     stored = load(args.resume, "checkpoint.pt") if args.resume else load(args.evaluate or "", "policy.pt")
-    return stored["args"] | {"log_dir": Path(stored["args"]["log_dir"])}
+    stored["args"]["log_dir"] = Path(stored["args"]["log_dir"])
+    return stored
 
 
 def checked(args: Args) -> Args:
@@ -419,7 +423,7 @@ def checked(args: Args) -> Args:
         raise RunError("--capture-video needs --evaluate, and --evaluate cannot go with --resume")
     if args.resume or args.evaluate:
         free = FREE_ON_RESUME | ({"seed", "max_episode_steps"} if args.evaluate else set())
-        for name, value in stored_settings(args).items():
+        for name, value in stored_run(args)["args"].items():
             if name not in vars(args)["given"]:
                 settings[name] = value
             elif settings[name] != value and (
@@ -439,25 +443,39 @@ def checked(args: Args) -> Args:
     return Args(**settings)
 
 
+def seed_globals(seed: int) -> None:
+    """For environments that draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 def prepare(args: Args) -> Args:
-    if args.evaluate:
-        raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
     args = checked(args)
     with explained(f"cannot use --device {args.device}", Exception):
         torch.zeros(1, device=args.device).item()
     torch.manual_seed(args.seed)
+    seed_globals(args.seed)
     torch.set_num_threads(args.threads)
-    if args.compile:
+    if args.resume or args.evaluate:
+        with make_env(args) as env:
+            if not all(map(np.array_equal, spaces_of(env), stored_run(args)["spaces"])):
+                raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
+    if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process
     return args
 
 
 def make_env(args: Args, **options: Any) -> gym.Env:
-    if ":" in args.env_id and os.getcwd() not in sys.path:
+    module = args.env_id.rpartition(":")[0]
+    if module and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     # Left alone, MuJoCo writes a log file, and warns of an attribute in Gymnasium's own models.
     mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
-    with explained(f"cannot make {args.env_id}", gym.error.Error, ImportError):
+    with explained(f"cannot make {args.env_id}", ImportError, ValueError):
+        if module and not find_spec(module):
+            raise ImportError(f"No module named {module!r}")
+    # An import that fails within the user's own code keeps its traceback.
+    with explained(f"cannot make {args.env_id}", gym.error.Error, *([] if module else [ImportError])):
         env = gym.make(args.env_id, args.max_episode_steps, disable_env_checker=True, **options)
     if not (env.spec and env.spec.max_episode_steps):
         env = gym.wrappers.TimeLimit(env, 10_000)
@@ -501,8 +519,7 @@ class Envs:
     def reset(self) -> None:
         """Seeds come from torch's generator, so neither adjacent seeds nor resumed runs repeat episodes."""
         global_seed, *seeds = torch.randint(2**32, [1 + len(self.envs)]).tolist()
-        random.seed(global_seed)  # for environments that draw from the global generators
-        np.random.seed(global_seed)
+        seed_globals(global_seed)
         self.returns, self.lengths = [0.0] * len(seeds), [0] * len(seeds)
         self.observe(np.array([env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds)], np.float32))
 
@@ -541,6 +558,9 @@ def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.nda
     """The returns of `policy`. Each evaluation of a run starts from the same states."""
     returns, writer = np.zeros(args.eval_episodes), None
     with ExitStack() as stack, torch.inference_mode():
+        stack.callback(random.setstate, random.getstate())  # training goes on as if this had not happened
+        stack.callback(np.random.set_state, np.random.get_state())
+        seed_globals(args.seed)
         with explained("cannot record", TypeError) if video else nullcontext():  # it may take no render_mode
             env = stack.enter_context(make_env(args, render_mode="rgb_array") if video else make_env(args))
         for episode, seed in enumerate(np.random.SeedSequence(args.seed).generate_state(len(returns))):
@@ -552,7 +572,7 @@ def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.nda
                         frame, fps = np.asarray(env.render()), env.metadata.get("render_fps", 30)
                         writer = writer or stack.enter_context(imageio.get_writer(video, fps=fps, macro_block_size=2))
                         writer.append_data(frame)
-                action = policy(torch.tensor(obs[None], dtype=torch.float32)).numpy()[0]
+                action = policy(torch.from_numpy(np.array([obs], np.float32))).numpy()[0]
                 obs, reward, terminated, truncated, _ = env.step(action)
                 done, step = terminated or truncated, step + 1
                 returns[episode] += np.asarray(reward).item()
@@ -590,6 +610,8 @@ class Run(ExitStack):
 
     def __init__(self, args: Args, envs: Envs, agent: Agent) -> None:
         super().__init__()
+        if args.evaluate:
+            raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
         self.args, self.envs, self.agent, self.id = args, envs, agent, uuid.uuid4().hex
         self.settings = json.loads(json.dumps(asdict(args), default=str))
         del self.settings["resume"], self.settings["evaluate"], self.settings["capture_video"]
@@ -662,11 +684,11 @@ class Run(ExitStack):
         with explained(f"cannot write to {self.folder}", OSError):
             self.writer.flush()
         header = {"format": FORMAT, "algorithm": ALGORITHM, "args": self.settings, "step": self.envs.steps}
-        policy = {"spaces": tuple(self.envs.spaces), "actor": self.agent.actor.state_dict()}
+        policy = {"actor": self.agent.actor.state_dict()}
         everything = {"id": self.id, "agent": self.agent.state_dict(), "rng": torch.get_rng_state()}
         for name, contents in ("policy.pt", policy), ("checkpoint.pt", everything):
             with replacing(self.folder / name) as file:
-                torch.save({**header, **contents}, file)
+                torch.save({**header, "spaces": tuple(self.envs.spaces), **contents}, file)
         self.saved = time.perf_counter()
 
     def record(self, losses: dict[str, Tensor]) -> None:
@@ -681,7 +703,7 @@ class Run(ExitStack):
             self.log(end, {"charts/episodic_return": total, "charts/episodic_length": length})
             self.last_return = f"{total:.5g}"
         self.envs.episodes.clear()
-        if step // 1000 > previous // 1000 or not left:
+        if step // 1000 > previous // 1000 or left < len(self.envs.envs):
             speed = (step - self.first_step) / (now - self.started)
             self.log(step, scalars | {"charts/SPS": speed})
             self.bar.set_postfix_str(f"return {self.last_return}", refresh=False)
@@ -694,7 +716,7 @@ class Run(ExitStack):
         if stop:
             tqdm.write(f"Stopped at step {step:,}. Continue: {command('--resume', self.folder)}", sys.stderr)
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
-        if step // args.eval_frequency > previous // args.eval_frequency and left:
+        if step // args.eval_frequency > previous // args.eval_frequency and left >= len(self.envs.envs):
             self.evaluate()
 
 
@@ -726,10 +748,10 @@ def main() -> None:
     try:
         args = tyro.cli(Args, description=(__doc__ or "").split("\n")[0], registry=registry)
         if args.resume or args.evaluate:  # again, over the stored settings, to see which flags differ from them
-            args = tyro.cli(Args, default=Args(**stored_settings(args)), registry=registry)
+            args = tyro.cli(Args, default=Args(**stored_run(args)["args"]), registry=registry)
         if args.evaluate:
             video = args.evaluate.expanduser() / "video.mp4" if args.capture_video else None
-            print(summary(evaluate(load_policy(args.evaluate), checked(args), video)))
+            print(summary(evaluate(load_policy(args.evaluate), prepare(args), video)))
             if video:
                 print(f"Video: {video}")
         else:

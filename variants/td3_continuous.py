@@ -44,6 +44,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -79,7 +80,7 @@ class Args:
     bfloat16: bool = True  # train the widest layers in bfloat16, where the CPU has it natively
 
     seed: int = 1  # fixes the whole run
-    exp_name: str = "td3_continuous"  # goes into the name of the run folder
+    exp_name: str = Path(__file__).stem  # goes into the name of the run folder
     log_dir: Path = Path("runs")  # where run folders go
     max_episode_steps: int | None = None  # time limit; None is the environment's own, or else 10000
     eval_frequency: int = 25_000  # steps between evaluations
@@ -130,53 +131,11 @@ class Normalizer(nn.Module):
         self.mean.lerp_(mean, share)
 
 
-class Magnitude(nn.Module):
-    """The root mean square of everything that `update` has seen."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.tensor(0))
-        self.mean_square = nn.Buffer(torch.tensor(0.0))
-
-    def forward(self) -> Tensor:
-        return self.mean_square.sqrt() + 1e-12
-
-    def update(self, batch: Tensor) -> None:
-        self.mean_square.lerp_(batch.square().mean(), len(batch) / self.count.add_(len(batch)))
-
-
-class ActionBounds(nn.Module):
-    """Maps [-1, 1] onto the environment's bounds. A dimension that lacks a bound is not scaled."""
-
-    def __init__(self, low: Tensor, high: Tensor) -> None:
-        super().__init__()
-        bounded = (high - low).isfinite()
-        self.low, self.high = nn.Buffer(low), nn.Buffer(high)
-        self.center = nn.Buffer(torch.where(bounded, (high + low) / 2, 0))
-        self.radius = nn.Buffer(torch.where(bounded, (high - low) / 2, 1))
-
-    def forward(self, action: Tensor) -> Tensor:
-        return (self.center + self.radius * action.reshape(-1, *self.low.shape)).clamp(self.low, self.high)
-
-
-class Linear(nn.Module):
-    """`nn.Linear`, or a stack of independent ones. Training batches may be multiplied in bfloat16."""
-
-    def __init__(self, stack: list[int], inputs: int, outputs: int, bfloat16: bool = False) -> None:
-        super().__init__()
-        bound, self.use_bfloat16 = inputs**-0.5, bfloat16
-        self.weight = nn.Parameter(torch.empty(*stack, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(*stack, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        dtype = torch.bfloat16 if self.use_bfloat16 and self.training and x.shape[-2] > 1 else torch.float32
-        return x.to(dtype) @ self.weight.to(dtype) + self.bias
-
-
-def relu_mlp(stack: list[int], inputs: int, outputs: int, args: Args) -> nn.Sequential:
+def relu_mlp(inputs: int, outputs: int, args: Args, stack: tuple[int, ...] = ()) -> nn.Sequential:
+    """[B, inputs] to [*stack, B, outputs]: with `stack=(2,)`, two independent networks that run as one."""
     native = args.device == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16", False)
-    first, last = Linear(stack, inputs, args.hidden_size), Linear(stack, args.hidden_size, outputs)
-    middle = Linear(stack, args.hidden_size, args.hidden_size, args.bfloat16 and native)
+    first, last = Linear(inputs, args.hidden_size, stack), Linear(args.hidden_size, outputs, stack)
+    middle = Linear(args.hidden_size, args.hidden_size, stack, args.bfloat16 and native)
     return nn.Sequential(first, nn.ReLU(), middle, nn.ReLU(), last)
 
 
@@ -185,8 +144,8 @@ class Actor(nn.Module):
 
     def __init__(self, spaces: Spaces, args: Args) -> None:
         super().__init__()
-        self.normalize = Normalizer(spaces.obs_size) if args.normalize else nn.Identity()
-        self.net = relu_mlp([], spaces.obs_size, spaces.low.numel(), args).append(nn.Tanh())
+        self.normalize: Any = Normalizer(spaces.obs_size) if args.normalize else nn.Identity()
+        self.net = relu_mlp(spaces.obs_size, spaces.low.numel(), args).append(nn.Tanh())
         self.exploration_noise = args.exploration_noise
         self.to_env = ActionBounds(spaces.low, spaces.high)
 
@@ -203,36 +162,10 @@ class Critics(nn.Module):
 
     def __init__(self, spaces: Spaces, args: Args, count: int) -> None:
         super().__init__()
-        self.net = relu_mlp([count], spaces.obs_size + spaces.low.numel(), 1, args)
+        self.net = relu_mlp(spaces.obs_size + spaces.low.numel(), 1, args, stack=(count,))
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         return self.net(torch.cat([state, action], dim=1)).squeeze(2)  # [C, B]
-
-
-class Adam(nn.Module):
-    """Adam (Kingma and Ba 2014) on all weights as one vector. Unlike torch's, it compiles with its loss."""
-
-    def __init__(self, learning_rates: dict[nn.Module, float], max_grad_norm: float = 0.0) -> None:
-        super().__init__()
-        self.weights = [(weight, rate) for net, rate in learning_rates.items() for weight in net.parameters()]
-        self.sizes, self.max_grad_norm = [weight.numel() for weight, _ in self.weights], max_grad_norm
-        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.square = nn.Buffer(torch.zeros(sum(self.sizes)))
-        self.mean_mass, self.square_mass = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))  # 1 - β^t
-
-    @torch.no_grad()
-    def minimize(self, loss: Tensor, lr_scale: Tensor) -> Tensor:
-        """Takes one step down `loss`. Returns the gradient's norm before clipping."""
-        grad = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [w for w, _ in self.weights])])
-        norm, one = grad.norm(), grad.new_ones(())
-        if self.max_grad_norm:
-            grad = grad * (self.max_grad_norm / norm).clamp(max=1)
-        mean = self.mean.lerp_(grad, 0.1) / self.mean_mass.lerp_(one, 0.1)
-        square = self.square.lerp_(grad**2, 0.001) / self.square_mass.lerp_(one, 0.001)
-        step = lr_scale * mean / (square.sqrt() + 1e-8)
-        for (weight, rate), part in zip(self.weights, step.split(self.sizes)):
-            weight.sub_(part.view_as(weight), alpha=rate)
-        return norm
 
 
 class Agent(nn.Module):
@@ -244,7 +177,7 @@ class Agent(nn.Module):
         self.critics = Critics(spaces, args, args.num_critics)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.target_actor = copy.deepcopy(self.actor.net).requires_grad_(False)
-        self.reward_unit = Magnitude()
+        self.reward_unit = Magnitude()  # a running root mean square
         self.buffer = ReplayBuffer(spaces, min(args.buffer_size, args.total_timesteps))
         self.critic_optimizer = Adam({self.critics: args.learning_rate})
         self.actor_optimizer = Adam({self.actor: args.learning_rate})
@@ -314,7 +247,7 @@ def polyak(target: nn.Module, source: nn.Module, tau: float) -> None:
 
 def update_critics(agent: Agent, batch: Batch, lr_scale: Tensor, args: Args) -> dict[str, Tensor]:
     actor, reward = agent.actor, batch.reward
-    if isinstance(actor.normalize, Normalizer):
+    if args.normalize:
         actor.normalize.update(batch.obs)
         agent.reward_unit.update(reward)
         reward = reward / agent.reward_unit()
@@ -323,8 +256,8 @@ def update_critics(agent: Agent, batch: Batch, lr_scale: Tensor, args: Args) -> 
         next_action = perturb(agent.target_actor(next_state), args.policy_noise, args.noise_clip)
         next_value = agent.targets(next_state, next_action).amin(dim=0)
         target = td_target(reward, batch.terminated, next_value, args.gamma)
-    q = agent.critics(actor.normalize(batch.obs), batch.action)
-    loss = (q - target).square().mean()
+    q = agent.critics(actor.normalize(batch.obs), batch.action)  # [C, B]
+    loss = (q - target).square().mean()  # every critic against the same [B] targets
     grad_norm = agent.critic_optimizer.minimize(loss, lr_scale)
     return detached(qf_loss=loss, qf1_values=q[0].mean(), qf_grad_norm=grad_norm)
 
@@ -343,7 +276,8 @@ def train(args: Args) -> Path:
     envs = Envs(args, 1)
     agent = Agent(envs.spaces, args).to(args.device)
     with Run(args, envs, agent) as run:
-        act, critic_step, actor_step = (compiled(f, args) for f in (agent.actor.act, update_critics, update_actor))
+        act = compiled(agent.actor.act, args)
+        critic_step, actor_step = compiled(update_critics, args), compiled(update_actor, args)
         losses: dict[str, Tensor] = {}
         while envs.steps < args.total_timesteps:
             obs = envs.obs
@@ -351,7 +285,7 @@ def train(args: Args) -> Path:
                 action = 2 * torch.rand(1, envs.spaces.low.numel(), device=args.device) - 1
             else:
                 action = act(obs)
-            reward, next_obs, terminated, _ = envs.step(agent.actor.to_env(action))
+            reward, next_obs, terminated, _ = envs.step(agent.actor.to_env(action))  # resets at an episode's end
             agent.buffer.add(Batch(obs, action, reward, next_obs, terminated))
 
             if envs.steps >= args.learning_starts:
@@ -365,7 +299,7 @@ def train(args: Args) -> Path:
 
 
 # ============================================================================================================
-# That was the whole algorithm. What follows runs it: settings, environments, logs, checkpoints, evaluation.
+# That was the whole algorithm. Below are its small parts, then environments, logs, checkpoints and evaluation.
 # ============================================================================================================
 
 ALGORITHM = "td3_continuous"
@@ -376,6 +310,77 @@ RANGES = {"seed": (0, 2**32 - 1), "learning_starts": (0, 1e12), "target_entropy"
 RANGES |= dict.fromkeys(["gamma", "gae_lambda", "tau"], (0, 1))
 FREE_ON_RESUME = {"total_timesteps", "eval_frequency", "eval_episodes", "checkpoint_seconds", "device",
                   "threads", "compile", "track", "wandb_project_name", "wandb_entity"}  # fmt: skip
+
+
+class Linear(nn.Module):
+    """`nn.Linear`, or a stack of independent ones. Training batches may be multiplied in bfloat16."""
+
+    def __init__(self, inputs: int, outputs: int, stack: tuple[int, ...], bfloat16: bool = False) -> None:
+        super().__init__()
+        bound, self.use_bfloat16 = inputs**-0.5, bfloat16
+        self.weight = nn.Parameter(torch.empty(*stack, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(*stack, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        learning = self.training and x.shape[-2] > 1  # a batch of one is the policy acting
+        dtype = torch.bfloat16 if self.use_bfloat16 and learning else torch.float32
+        return x.to(dtype) @ self.weight.to(dtype) + self.bias
+
+
+class ActionBounds(nn.Module):
+    """Maps [-1, 1] onto the environment's bounds. A dimension that lacks a bound is not scaled."""
+
+    def __init__(self, low: Tensor, high: Tensor) -> None:
+        super().__init__()
+        bounded = (high - low).isfinite()
+        self.low, self.high = nn.Buffer(low), nn.Buffer(high)
+        self.center = nn.Buffer(torch.where(bounded, (high + low) / 2, 0))
+        self.radius = nn.Buffer(torch.where(bounded, (high - low) / 2, 1))
+
+    def forward(self, action: Tensor) -> Tensor:
+        return (self.center + self.radius * action.reshape(-1, *self.low.shape)).clamp(self.low, self.high)
+
+
+class Magnitude(nn.Module):
+    """The typical size of what `update` has seen: its root mean square, or a tenth of its peak if that is more."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.tensor(0))
+        self.mean_square, self.peak = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))
+
+    def forward(self) -> Tensor:
+        return self.mean_square.sqrt().maximum(self.peak / 10) + 1e-12  # so a rare reward is not blown up
+
+    def update(self, batch: Tensor) -> None:
+        self.mean_square.lerp_(batch.square().mean(), len(batch) / self.count.add_(len(batch)))
+        self.peak.copy_(self.peak.maximum(batch.abs().max()))
+
+
+class Adam(nn.Module):
+    """Adam (Kingma and Ba 2014) on all weights as one vector. Unlike torch's, it compiles with its loss."""
+
+    def __init__(self, learning_rates: dict[nn.Module, float], max_grad_norm: float = 0.0) -> None:
+        super().__init__()
+        self.weights = [(weight, rate) for net, rate in learning_rates.items() for weight in net.parameters()]
+        self.sizes, self.max_grad_norm = [weight.numel() for weight, _ in self.weights], max_grad_norm
+        self.mean = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.square = nn.Buffer(torch.zeros(sum(self.sizes)))
+        self.mean_mass, self.square_mass = nn.Buffer(torch.tensor(0.0)), nn.Buffer(torch.tensor(0.0))  # 1 - β^t
+
+    @torch.no_grad()
+    def minimize(self, loss: Tensor, lr_scale: Tensor) -> Tensor:
+        """The usual zero_grad, backward, clip and step. Returns the gradient's norm before clipping."""
+        grad = torch.cat([part.flatten() for part in torch.autograd.grad(loss, [w for w, _ in self.weights])])
+        norm, one = grad.norm(), grad.new_ones(())
+        if self.max_grad_norm:
+            grad = grad * (self.max_grad_norm / norm).clamp(max=1)
+        mean = self.mean.lerp_(grad, 0.1) / self.mean_mass.lerp_(one, 0.1)  # β₁ = 0.9
+        square = self.square.lerp_(grad**2, 0.001) / self.square_mass.lerp_(one, 0.001)  # β₂ = 0.999
+        step = lr_scale * mean / (square.sqrt() + 1e-8)
+        for (weight, rate), part in zip(self.weights, step.split(self.sizes)):
+            weight.sub_(part.view_as(weight), alpha=rate)
+        return norm
 
 
 class RunError(Exception):
@@ -427,9 +432,10 @@ def load_policy(run: Path | str) -> nn.Module:
     return actor.eval().requires_grad_(False)
 
 
-def stored_settings(args: Args) -> dict[str, Any]:
+def stored_run(args: Args) -> dict[str, Any]:
     stored = load(args.resume, "checkpoint.pt") if args.resume else load(args.evaluate or "", "policy.pt")
-    return stored["args"] | {"log_dir": Path(stored["args"]["log_dir"])}
+    stored["args"]["log_dir"] = Path(stored["args"]["log_dir"])
+    return stored
 
 
 def checked(args: Args) -> Args:
@@ -439,7 +445,7 @@ def checked(args: Args) -> Args:
         raise RunError("--capture-video needs --evaluate, and --evaluate cannot go with --resume")
     if args.resume or args.evaluate:
         free = FREE_ON_RESUME | ({"seed", "max_episode_steps"} if args.evaluate else set())
-        for name, value in stored_settings(args).items():
+        for name, value in stored_run(args)["args"].items():
             if name not in vars(args)["given"]:
                 settings[name] = value
             elif settings[name] != value and (
@@ -459,25 +465,39 @@ def checked(args: Args) -> Args:
     return Args(**settings)
 
 
+def seed_globals(seed: int) -> None:
+    """For environments that draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
 def prepare(args: Args) -> Args:
-    if args.evaluate:
-        raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
     args = checked(args)
     with explained(f"cannot use --device {args.device}", Exception):
         torch.zeros(1, device=args.device).item()
     torch.manual_seed(args.seed)
+    seed_globals(args.seed)
     torch.set_num_threads(args.threads)
-    if args.compile:
+    if args.resume or args.evaluate:
+        with make_env(args) as env:
+            if not all(map(np.array_equal, spaces_of(env), stored_run(args)["spaces"])):
+                raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
+    if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process
     return args
 
 
 def make_env(args: Args, **options: Any) -> gym.Env:
-    if ":" in args.env_id and os.getcwd() not in sys.path:
+    module = args.env_id.rpartition(":")[0]
+    if module and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     # Left alone, MuJoCo writes a log file, and warns of an attribute in Gymnasium's own models.
     mujoco.set_mju_user_warning(lambda text: "settotalmass" in text or print("MuJoCo:", text, file=sys.stderr))
-    with explained(f"cannot make {args.env_id}", gym.error.Error, ImportError):
+    with explained(f"cannot make {args.env_id}", ImportError, ValueError):
+        if module and not find_spec(module):
+            raise ImportError(f"No module named {module!r}")
+    # An import that fails within the user's own code keeps its traceback.
+    with explained(f"cannot make {args.env_id}", gym.error.Error, *([] if module else [ImportError])):
         env = gym.make(args.env_id, args.max_episode_steps, disable_env_checker=True, **options)
     if not (env.spec and env.spec.max_episode_steps):
         env = gym.wrappers.TimeLimit(env, 10_000)
@@ -521,8 +541,7 @@ class Envs:
     def reset(self) -> None:
         """Seeds come from torch's generator, so neither adjacent seeds nor resumed runs repeat episodes."""
         global_seed, *seeds = torch.randint(2**32, [1 + len(self.envs)]).tolist()
-        random.seed(global_seed)  # for environments that draw from the global generators
-        np.random.seed(global_seed)
+        seed_globals(global_seed)
         self.returns, self.lengths = [0.0] * len(seeds), [0] * len(seeds)
         self.observe(np.array([env.reset(seed=seed)[0] for env, seed in zip(self.envs, seeds)], np.float32))
 
@@ -561,6 +580,9 @@ def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.nda
     """The returns of `policy`. Each evaluation of a run starts from the same states."""
     returns, writer = np.zeros(args.eval_episodes), None
     with ExitStack() as stack, torch.inference_mode():
+        stack.callback(random.setstate, random.getstate())  # training goes on as if this had not happened
+        stack.callback(np.random.set_state, np.random.get_state())
+        seed_globals(args.seed)
         with explained("cannot record", TypeError) if video else nullcontext():  # it may take no render_mode
             env = stack.enter_context(make_env(args, render_mode="rgb_array") if video else make_env(args))
         for episode, seed in enumerate(np.random.SeedSequence(args.seed).generate_state(len(returns))):
@@ -572,7 +594,7 @@ def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.nda
                         frame, fps = np.asarray(env.render()), env.metadata.get("render_fps", 30)
                         writer = writer or stack.enter_context(imageio.get_writer(video, fps=fps, macro_block_size=2))
                         writer.append_data(frame)
-                action = policy(torch.tensor(obs[None], dtype=torch.float32)).numpy()[0]
+                action = policy(torch.from_numpy(np.array([obs], np.float32))).numpy()[0]
                 obs, reward, terminated, truncated, _ = env.step(action)
                 done, step = terminated or truncated, step + 1
                 returns[episode] += np.asarray(reward).item()
@@ -610,6 +632,8 @@ class Run(ExitStack):
 
     def __init__(self, args: Args, envs: Envs, agent: Agent) -> None:
         super().__init__()
+        if args.evaluate:
+            raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
         self.args, self.envs, self.agent, self.id = args, envs, agent, uuid.uuid4().hex
         self.settings = json.loads(json.dumps(asdict(args), default=str))
         del self.settings["resume"], self.settings["evaluate"], self.settings["capture_video"]
@@ -682,11 +706,11 @@ class Run(ExitStack):
         with explained(f"cannot write to {self.folder}", OSError):
             self.writer.flush()
         header = {"format": FORMAT, "algorithm": ALGORITHM, "args": self.settings, "step": self.envs.steps}
-        policy = {"spaces": tuple(self.envs.spaces), "actor": self.agent.actor.state_dict()}
+        policy = {"actor": self.agent.actor.state_dict()}
         everything = {"id": self.id, "agent": self.agent.state_dict(), "rng": torch.get_rng_state()}
         for name, contents in ("policy.pt", policy), ("checkpoint.pt", everything):
             with replacing(self.folder / name) as file:
-                torch.save({**header, **contents}, file)
+                torch.save({**header, "spaces": tuple(self.envs.spaces), **contents}, file)
         self.saved = time.perf_counter()
 
     def record(self, losses: dict[str, Tensor]) -> None:
@@ -701,7 +725,7 @@ class Run(ExitStack):
             self.log(end, {"charts/episodic_return": total, "charts/episodic_length": length})
             self.last_return = f"{total:.5g}"
         self.envs.episodes.clear()
-        if step // 1000 > previous // 1000 or not left:
+        if step // 1000 > previous // 1000 or left < len(self.envs.envs):
             speed = (step - self.first_step) / (now - self.started)
             self.log(step, scalars | {"charts/SPS": speed})
             self.bar.set_postfix_str(f"return {self.last_return}", refresh=False)
@@ -714,7 +738,7 @@ class Run(ExitStack):
         if stop:
             tqdm.write(f"Stopped at step {step:,}. Continue: {command('--resume', self.folder)}", sys.stderr)
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
-        if step // args.eval_frequency > previous // args.eval_frequency and left:
+        if step // args.eval_frequency > previous // args.eval_frequency and left >= len(self.envs.envs):
             self.evaluate()
 
 
@@ -746,10 +770,10 @@ def main() -> None:
     try:
         args = tyro.cli(Args, description=(__doc__ or "").split("\n")[0], registry=registry)
         if args.resume or args.evaluate:  # again, over the stored settings, to see which flags differ from them
-            args = tyro.cli(Args, default=Args(**stored_settings(args)), registry=registry)
+            args = tyro.cli(Args, default=Args(**stored_run(args)["args"]), registry=registry)
         if args.evaluate:
             video = args.evaluate.expanduser() / "video.mp4" if args.capture_video else None
-            print(summary(evaluate(load_policy(args.evaluate), checked(args), video)))
+            print(summary(evaluate(load_policy(args.evaluate), prepare(args), video)))
             if video:
                 print(f"Video: {video}")
         else:
