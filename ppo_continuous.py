@@ -112,11 +112,11 @@ class Spaces(NamedTuple):
 class Normalizer(nn.Module):
     """Standardises by the mean and variance of everything that `update` has seen."""
 
-    def __init__(self, *shape: int, var: float = 1.0) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.tensor(0))
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.var = nn.Buffer(torch.full(shape, var))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
         floor = 1e-6 * self.mean.abs() + 1e-12  # a spread below this is rounding error
@@ -475,7 +475,8 @@ def prepare(args: Args) -> Args:
     torch.set_num_threads(args.threads)
     if args.resume or args.evaluate:
         with make_env(args) as env:
-            if not all(map(np.array_equal, spaces_of(env), stored_run(args)["spaces"])):
+            pairs: Iterator[Any] = zip(spaces_of(env), stored_run(args)["spaces"])
+            if not all(np.array_equal(*pair) for pair in pairs):
                 raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
     if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process

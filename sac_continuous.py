@@ -112,11 +112,11 @@ class Spaces(NamedTuple):
 class Normalizer(nn.Module):
     """Standardises by the mean and variance of everything that `update` has seen."""
 
-    def __init__(self, *shape: int, var: float = 1.0) -> None:
+    def __init__(self, size: int) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.tensor(0))
-        self.mean = nn.Buffer(torch.zeros(shape))
-        self.var = nn.Buffer(torch.full(shape, var))
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.var = nn.Buffer(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
         floor = 1e-6 * self.mean.abs() + 1e-12  # a spread below this is rounding error
@@ -154,8 +154,10 @@ class Actor(nn.Module):
         mean, log_std = self.gaussian(obs)
         return squashed_gaussian(mean, log_std, torch.randn_like(mean))
 
-    def act(self, obs: Tensor) -> Tensor:
-        return self.sample(obs)[0].detach()
+    def act(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """A sampled action, as drawn (to learn from) and as the environment takes it."""
+        action = self.sample(obs)[0].detach()
+        return action, self.to_env(action)
 
     def forward(self, obs: Tensor) -> Tensor:
         """The action without noise, as the environment takes it."""
@@ -308,9 +310,10 @@ def train(args: Args) -> Path:
             obs = envs.obs
             if envs.steps < args.learning_starts:
                 action = 2 * torch.rand(1, envs.spaces.low.numel(), device=args.device) - 1
+                env_action = agent.actor.to_env(action)
             else:
-                action = act(obs)
-            reward, next_obs, terminated, _ = envs.step(agent.actor.to_env(action))  # resets at an episode's end
+                action, env_action = act(obs)
+            reward, next_obs, terminated, _ = envs.step(env_action)  # resets at an episode's end
             agent.buffer.add(Batch(obs, action, reward, next_obs, terminated))
 
             if envs.steps >= args.learning_starts:
@@ -505,7 +508,8 @@ def prepare(args: Args) -> Args:
     torch.set_num_threads(args.threads)
     if args.resume or args.evaluate:
         with make_env(args) as env:
-            if not all(map(np.array_equal, spaces_of(env), stored_run(args)["spaces"])):
+            pairs: Iterator[Any] = zip(spaces_of(env), stored_run(args)["spaces"])
+            if not all(np.array_equal(*pair) for pair in pairs):
                 raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
     if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process
