@@ -64,12 +64,12 @@ class Args:
     total_timesteps: int = 1_000_000  # transitions to train for, over all environments
     gamma: float = 0.99  # the discount
     hidden_size: int = 64  # units in each of the two hidden layers
-    learning_rate: float = 3e-3  # of the actor
-    critic_learning_rate: float = 3e-3  # of the critic
+    learning_rate: float = 1.5e-3  # of the actor
+    critic_learning_rate: float = 6e-3  # of the critic
     anneal_lr: bool = True  # decay the learning rates linearly, to zero
     num_envs: int = 16  # environments played side by side
     num_steps: int = 16  # steps in each of them for one rollout
-    gae_lambda: float = 0.8  # from 0, which trusts the critic, to 1, which trusts the rewards
+    gae_lambda: float = 0.9  # from 0, which trusts the critic, to 1, which trusts the rewards
     vf_coef: float = 0.5  # the weight of the value loss
     ent_coef: float = 0.01  # the weight of the entropy bonus
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this; 0 turns that off

@@ -12,7 +12,7 @@ afterwards. Three things keep it from exploiting the critic's errors: targets ta
 they average over nearby actions, and the actor learns less often than the critics.
 
 Fujimoto et al. 2018, https://arxiv.org/abs/1802.09477. Departures from the paper:
-- Smaller networks, a larger τ, a shorter warm-up, and a learning rate that decays.
+- Smaller networks and buffer, a larger τ, more exploration, a shorter warm-up, a larger learning rate that decays.
 - Observations are standardised, and rewards divided by their typical size.
 - The widest matrix product runs in bfloat16, on processors that have it.
 
@@ -20,7 +20,7 @@ Fujimoto et al. 2018, https://arxiv.org/abs/1802.09477. Departures from the pape
 
 DDPG, which has none of the three: --policy-noise 0 --num-critics 1 --policy-frequency 1
 Near the paper's settings: --hidden-size 400 --batch-size 100 --tau 0.005 --learning-starts 10000
---no-anneal-lr --no-normalize --no-bfloat16
+--buffer-size 1e6 --exploration-noise 0.1 --learning-rate 1e-3 --no-anneal-lr --no-normalize --no-bfloat16
 
 Shapes: B batch, O observation size, A action size, C critics.
 """
@@ -65,14 +65,14 @@ class Args:
     total_timesteps: int = 1_000_000  # transitions to train for
     gamma: float = 0.99  # the discount
     hidden_size: int = 128  # units in each of the two hidden layers
-    learning_rate: float = 1e-3  # of the actor and the critics
+    learning_rate: float = 2e-3  # of the actor and the critics
     anneal_lr: bool = True  # decay the learning rate linearly, to a tenth
     batch_size: int = 128  # transitions in each update
-    buffer_size: int = 1_000_000  # transitions kept for replay
+    buffer_size: int = 200_000  # transitions kept for replay
     learning_starts: int = 5_000  # steps of random actions before the first update
     policy_frequency: int = 2  # critic updates for each actor update
     tau: float = 0.02  # how far the targets move toward their networks at each actor update
-    exploration_noise: float = 0.1  # spread of the noise on actions played, which lie in [-1, 1]
+    exploration_noise: float = 0.2  # spread of the noise on actions played, which lie in [-1, 1]
     policy_noise: float = 0.2  # spread of the noise that smooths the targets
     noise_clip: float = 0.5  # the limit on that noise
     num_critics: int = 2  # targets take the smallest of this many
