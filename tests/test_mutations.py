@@ -34,7 +34,7 @@ MISTAKES = [
         "_, terminated = envs.step",
         "a_time_limit",
     ),
-    ("2 bootstraps from the reset", [a2c, sac], "return rewards, last_obs", "return rewards, self.obs", "a_time_limit"),
+    ("2 bootstraps from the reset", [a2c, sac], "(reward), last_obs", "(reward), self.obs", "a_time_limit"),
     (
         "3 advantage not detached",
         ACTOR_CRITIC,

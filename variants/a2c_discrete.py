@@ -24,6 +24,7 @@ Shapes: T steps, N environments, B batch, O observation size, A number of action
 
 import copy
 import functools
+import gc
 import json
 import math
 import os
@@ -295,7 +296,7 @@ def train(args: Args) -> Path:
 
 
 # ============================================================================================================
-# That was the whole algorithm. Below are its small parts, then environments, logs, checkpoints and evaluation.
+# That was the whole algorithm. Below: its small parts, then environments, logs, checkpoints and evaluation.
 # ============================================================================================================
 
 ALGORITHM = "a2c_discrete"
@@ -513,7 +514,7 @@ class Envs:
 
     def __init__(self, args: Args, count: int) -> None:
         self.envs = [make_env(args) for _ in range(count)]
-        self.spaces, self.device = spaces_of(self.envs[0]), args.device
+        self.spaces, self.device = spaces_of(self.envs[0]), torch.device(args.device)
         self.steps = 0  # transitions so far, over all copies
         self.episodes: list[tuple[int, float, int]] = []  # (step, return, length) of those not yet logged
 
@@ -526,12 +527,15 @@ class Envs:
 
     def observe(self, obs: np.ndarray) -> None:
         require_finite("an observation", obs, f"step {self.steps}")
-        self.latest, self.obs = obs, torch.from_numpy(obs).to(self.device)
+        self.latest, self.obs = obs, self.tensor(obs)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
 
     def step(self, actions: Tensor, only: list[int] | None = None) -> tuple[Tensor, ...]:
         """Steps every copy, or `only` some. Returns reward, next_obs, terminated and done, each [N, ...]."""
         next_obs, ended = self.latest.copy(), []
-        outcome = reward, terminated, done = [np.zeros(len(self.envs), np.float32) for _ in range(3)]
+        reward, terminated, done = np.zeros((3, len(self.envs)), np.float32)
         env_actions = actions.numpy(force=True)
         for i in range(len(self.envs)) if only is None else only:
             next_obs[i], raw_reward, terminated[i], truncated, _ = self.envs[i].step(env_actions[i])
@@ -551,8 +555,7 @@ class Envs:
             fresh = next_obs.copy()
             fresh[ended] = [self.envs[i].reset()[0] for i in ended]
             self.observe(fresh)
-        rewards, terminations, dones = (torch.from_numpy(part).to(self.device) for part in outcome)
-        return rewards, last_obs, terminations, dones
+        return self.tensor(reward), last_obs, self.tensor(terminated), self.tensor(done)
 
 
 def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.ndarray:
@@ -601,6 +604,8 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
         except torch._dynamo.exc.BackendCompilerFailed as error:
             warn_once(f"Training uncompiled, which is slower: {error.inner_exception}".splitlines()[0])
             return function(*inputs)
+        finally:
+            gc.freeze()  # or each full collection would walk the compiler's million objects
 
     call = first_call if args.compile else function
     return lambda *inputs: call(*inputs)
@@ -632,6 +637,7 @@ class Run(ExitStack):
         args, folder = self.args, self.folder
         for env in self.envs.envs:
             self.enter_context(env)
+        self.callback(gc.unfreeze)  # see `compiled`
         config = {"algorithm": ALGORITHM, "args": self.settings, "action_size": self.envs.spaces.low.numel()}
         config["versions"] = {name: version(name) for name in ("torch", "gymnasium", "mujoco", "numpy")}
         with replacing(folder / "config.json") as file:
