@@ -64,7 +64,7 @@ class Args:
     total_timesteps: int = 1_000_000  # transitions to train for, over all environments
     gamma: float = 0.95  # the discount
     hidden_size: int = 64  # units in each of the two hidden layers
-    learning_rate: float = 1e-2  # of the actor
+    learning_rate: float = 5e-3  # of the actor
     anneal_lr: bool = True  # decay the learning rate linearly, to zero
     num_envs: int = 8  # episodes played side by side for one update
     normalize_returns: bool = True  # standardise the returns of each update

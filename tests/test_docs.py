@@ -30,7 +30,7 @@ def test_the_examples_run(page):
 
 @each(ALL)
 def test_the_flags_in_each_header_exist(script):
-    names = {flag.replace("-", "_") for flag in re.findall(r"--(?:no-)?([a-z-]+)", script.__doc__)}
+    names = {flag.replace("-", "_") for flag in re.findall(r"--(?:no-)?([a-z0-9-]+)", script.__doc__)}
     assert names and names <= set(vars(script.Args()))
 
 

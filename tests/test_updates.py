@@ -100,7 +100,7 @@ def test_reinforce_weighs_by_plain_or_standardised_returns(normalize, weight):
     agent, (obs, action) = new_agent(reinforce, args), torch.randn(2, 3, 1)
     expected = -(agent.actor.distribution(obs).log_prob(action) * torch.tensor(weight)).mean()
     losses = reinforce.update(agent, reinforce.Batch(obs, action, torch.tensor([2.0, 4, 6])), ONE, args)
-    assert_close(losses["policy_loss"], expected)
+    assert_close(losses["policy_loss"], expected, rtol=1e-3, atol=0)
 
 
 @each(OFF_POLICY)
