@@ -11,7 +11,8 @@ Play whole episodes. Then make each action likelier in proportion to the return 
 
 Williams 1992, https://doi.org/10.1007/BF00992696. Departures from the paper:
 - Returns are discounted and count from each step on. As is usual, step t's gradient is not scaled by γ^t.
-- Returns and observations are standardised, and Adam takes one step on several episodes.
+- Adam takes one step on several episodes, and each one's baseline is the others' return at the same step.
+- Returns and observations are standardised.
 - With no critic to value the rest, an episode is simply cut short: at a time limit, at --max-episode-steps
   and at the end of the budget.
 
@@ -62,12 +63,12 @@ from tqdm import tqdm
 class Args:
     env_id: str = "CartPole-v1"  # a Gymnasium id; my_module:MyEnv-v0 imports my_module first
     total_timesteps: int = 1_000_000  # transitions to train for, over all environments
-    gamma: float = 0.95  # the discount
+    gamma: float = 0.98  # the discount
     hidden_size: int = 64  # units in each of the two hidden layers
     learning_rate: float = 5e-3  # of the actor
     anneal_lr: bool = True  # decay the learning rate linearly, to zero
     num_envs: int = 8  # episodes played side by side for one update
-    normalize_returns: bool = True  # standardise the returns of each update
+    normalize_returns: bool = True  # subtract the other episodes' returns, then standardise
 
     seed: int = 1  # fixes the whole run
     exp_name: str = Path(__file__).stem  # goes into the name of the run folder
@@ -217,6 +218,12 @@ def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
     return torch.stack(sums)
 
 
+def less_baseline(returns: Tensor) -> Tensor:
+    """Each return less the mean of the other episodes' at that step, which its own actions cannot sway. [T, N]."""
+    others = (returns.double().sum(dim=1, keepdim=True) - returns) / max(returns.shape[1] - 1, 1)
+    return (returns - others).float()  # in float64, so that equal returns give exactly zero
+
+
 def standardize(x: Tensor) -> Tensor:
     """(x - mean) / std over [B]. A lone sample has no spread, and stays as it is."""
     return (x - x.mean()) / (x.std() + 1e-5 * x.mean().abs() + 1e-12) if len(x) > 1 else x
@@ -232,6 +239,8 @@ def policy_gradient_loss(log_prob: Tensor, weight: Tensor) -> Tensor:
 
 def make_batch(rollout: Rollout, args: Args) -> Batch:
     returns = discounted_sum(rollout.reward, torch.full_like(rollout.reward, args.gamma))
+    if args.normalize_returns:
+        returns = less_baseline(returns)
     return Batch(rollout.obs[rollout.played], rollout.action[rollout.played], returns[rollout.played])
 
 

@@ -56,8 +56,15 @@ def test_gae_by_hand():
 
 def test_reinforce_returns_stop_at_each_episodes_end():
     reward, played = tensor([[1.0, 8], [2, 0], [4, 0]]), tensor([[True, True], [True, False], [True, False]])
-    batch = reinforce.make_batch(reinforce.Rollout(reward, reward, reward, played), reinforce.Args(gamma=0.5))
-    assert batch.returns.tolist() == [3, 8, 4, 4]
+    rollout = reinforce.Rollout(reward, reward, reward, played)
+    plain = reinforce.make_batch(rollout, reinforce.Args(gamma=0.5, normalize_returns=False))
+    assert plain.returns.tolist() == [3, 8, 4, 4]
+    assert reinforce.make_batch(rollout, reinforce.Args(gamma=0.5)).returns.tolist() == [-5, 5, 4, 4]
+
+
+def test_the_baseline_cancels_equal_returns_and_leaves_a_lone_episode():
+    assert not reinforce.less_baseline(torch.full([3, 7], 0.7)).any()
+    assert reinforce.less_baseline(tensor([[3.0], [2.0]])).tolist() == [[3], [2]]
 
 
 @given(seeds, sizes)
