@@ -27,6 +27,7 @@ import copy
 import functools
 import gc
 import json
+import logging
 import math
 import os
 import random
@@ -646,6 +647,7 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     def first_call(*inputs: Any) -> Any:
         nonlocal call
         call = torch._dynamo.run(function)
+        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns if there is no GPU
         # Small graphs run faster when C++ calls their kernels and torch draws their random numbers.
         options: dict[str, Any] = {"cpp_wrapper": args.device == "cpu", "fallback_random": True}
         try:
