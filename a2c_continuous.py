@@ -644,6 +644,8 @@ class Run(ExitStack):
         config["versions"] = {name: version(name) for name in ("torch", "gymnasium", "mujoco", "numpy")}
         with replacing(folder / "config.json") as file:
             file.write(json.dumps(config, indent=2).encode())
+        while any(folder.glob(f"*tfevents.{int(time.time())}.*")):  # TensorBoard orders files by this second
+            time.sleep(0.05)
         # The purge hides whatever a killed run logged after its last checkpoint.
         self.writer = SummaryWriter(folder.resolve(), purge_step=self.first_step + 1, flush_secs=10)
         self.callback(explained(f"cannot write to {folder}", OSError)(self.writer.close))
