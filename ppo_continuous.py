@@ -11,14 +11,15 @@ A2C uses each rollout for one step. PPO uses it for many: a ratio of probabiliti
 having moved, and clipping that ratio takes away the reward for moving it far.
 
 Schulman et al. 2017, https://arxiv.org/abs/1707.06347. Departures from the paper:
-- Several environments, larger minibatches, and a larger learning rate that decays, a smaller λ, an entropy bonus.
+- Several environments, larger minibatches, a smaller λ, and larger learning rates that decay.
 - Observations and advantages are standardised, and values are learned in units of the typical return.
-- Gradients are clipped, weights start orthogonal, the spread starts small, and a time limit bootstraps.
+- Gradients are clipped, weights start orthogonal, the spread starts at a half, and a time limit bootstraps.
+- tanh, and not a clip, brings actions within their bounds.
 
     python ppo_continuous.py --env-id HalfCheetah-v5 --total-timesteps 1e6
 
 The paper's settings: --num-envs 1 --num-steps 2048 --num-minibatches 32 --learning-rate 3e-4
---critic-learning-rate 3e-4 --no-anneal-lr --gae-lambda 0.95 --ent-coef 0 --max-grad-norm 0
+--critic-learning-rate 3e-4 --no-anneal-lr --gae-lambda 0.95 --max-grad-norm 0
 
 Shapes: T steps, N environments, B batch, O observation size, A action size.
 """
@@ -34,6 +35,7 @@ import random
 import re
 import shlex
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -41,7 +43,7 @@ import time
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -56,6 +58,7 @@ import torch
 import tyro
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
+from torch.utils._pytree import tree_map
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -66,14 +69,14 @@ class Args:
     total_timesteps: int = 1_000_000  # transitions to train for, over all environments
     gamma: float = 0.99  # the discount
     hidden_size: int = 64  # units in each of the two hidden layers
-    learning_rate: float = 1e-3  # of the actor
-    critic_learning_rate: float = 1e-3  # of the critic
+    learning_rate: float = 6e-4  # of the actor
+    critic_learning_rate: float = 3e-3  # of the critic
     anneal_lr: bool = True  # decay the learning rates linearly, to zero
     num_envs: int = 16  # environments played side by side
     num_steps: int = 128  # steps in each of them for one rollout
     gae_lambda: float = 0.9  # from 0, which trusts the critic, to 1, which trusts the rewards
     vf_coef: float = 0.5  # the weight of the value loss
-    ent_coef: float = 0.005  # the weight of the entropy bonus
+    ent_coef: float = 0.0  # the weight of the entropy bonus
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this; 0 turns that off
     update_epochs: int = 10  # passes over each rollout
     num_minibatches: int = 8  # gradient steps in each pass
@@ -112,23 +115,29 @@ class Spaces(NamedTuple):
 
 
 class Normalizer(nn.Module):
-    """Standardises by the mean and variance of everything that `update` has seen."""
+    """Centres and scales by everything that `update` has seen. With d = x - mean, the scale is 0.8 E[d²] / E|d|.
+
+    For a Gaussian that is the standard deviation. For rare spikes, such as contact forces, it is nearer their
+    height, where the standard deviation would let them drown out the other inputs.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(size))
-        self.var = nn.Buffer(torch.ones(size))
+        self.var = nn.Buffer(torch.ones(size))  # E[d²]
+        self.deviation = nn.Buffer(torch.ones(size))  # E|d|
 
     def forward(self, x: Tensor) -> Tensor:
         floor = 1e-6 * self.mean.abs() + 1e-12  # a spread below this is rounding error
-        return ((x - self.mean) / (self.var.sqrt() + floor)).clamp(-10, 10)
+        return ((x - self.mean) / (0.8 * self.var / (self.deviation + 1e-24) + floor)).clamp(-10, 10)
 
     def update(self, batch: Tensor) -> None:
         var, mean = torch.var_mean(batch, dim=0, correction=0)
         share = len(batch) / self.count.add_(len(batch))
         self.var.lerp_(var + (1 - share) * (mean - self.mean) ** 2, share)
         self.mean.lerp_(mean, share)
+        self.deviation.lerp_((batch - self.mean).abs().mean(dim=0), share)
 
 
 def tanh_mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
@@ -146,8 +155,8 @@ class Actor(nn.Module):
         super().__init__()
         self.normalize = Normalizer(spaces.obs_size)
         self.net = tanh_mlp(spaces.obs_size, args.hidden_size, spaces.low.numel(), output_gain=0.01)
-        self.log_std = nn.Parameter(torch.full([spaces.low.numel()], -1.0))
-        self.to_env = ActionBounds(spaces.low, spaces.high)
+        self.log_std = nn.Parameter(torch.full([spaces.low.numel()], -0.7))
+        self.to_env = ActionSquash(spaces.low, spaces.high)
 
     def distribution(self, obs: Tensor) -> Distribution:
         output = self.net(self.normalize(obs))
@@ -261,7 +270,7 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Ten
 
 @torch.no_grad()  # advantages and targets are constants: the actor's loss must not train the critic
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    value, next_value = agent.critic(rollout.obs), agent.critic(rollout.next_obs)
+    value, next_value = agent.critic(torch.stack([rollout.obs, rollout.next_obs]))
     advantage = gae(rollout, value, next_value, args.gamma, args.gae_lambda).flatten()
     obs, action, target = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1), advantage + value.flatten()
     agent.critic.unit.update(target)
@@ -294,7 +303,7 @@ def train(args: Args) -> Path:
     args = prepare(args)
     envs = Envs(args, args.num_envs)
     agent = Agent(envs.spaces, args).to(args.device)
-    with Run(args, envs, agent) as run:
+    with open_run(args, envs, agent) as run:
         act, learn = compiled(agent.actor.act, args), compiled(update, args)
         while num_steps := min(args.num_steps, (args.total_timesteps - envs.steps) // args.num_envs):  # to the budget
             lr_scale = torch.tensor(1 - envs.steps / args.total_timesteps if args.anneal_lr else 1.0)
@@ -302,11 +311,8 @@ def train(args: Args) -> Path:
             for _ in range(args.update_epochs):
                 minibatches = torch.randperm(len(batch.obs), device=args.device).chunk(args.num_minibatches)
                 epoch = [learn(agent, batch, rows, lr_scale, args) for rows in minibatches]
-            losses = {
-                name: torch.stack([step[name] for step in epoch]).mean() for name in epoch[0]
-            }  # of the last epoch
             agent.actor.normalize.update(batch.obs)  # only now, so that acting and learning saw one policy
-            run.record(losses)
+            run.record({name: torch.stack([losses[name] for losses in epoch]).mean() for name in epoch[0]})
     return run.folder
 
 
@@ -324,18 +330,20 @@ FREE_ON_RESUME = {"total_timesteps", "eval_frequency", "eval_episodes", "checkpo
                   "threads", "compile", "track", "wandb_project_name", "wandb_entity"}  # fmt: skip
 
 
-class ActionBounds(nn.Module):
-    """Maps [-1, 1] onto the environment's bounds. A dimension that lacks a bound is not scaled."""
+class ActionSquash(nn.Module):
+    """Squashes any number into the environment's bounds with tanh. A dimension that lacks a bound is only clipped.
+
+    To the learner this is part of the environment, so log-probabilities need no correction for it.
+    """
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
         super().__init__()
-        bounded = (high - low).isfinite()
         self.low, self.high = nn.Buffer(low), nn.Buffer(high)
-        self.center = nn.Buffer(torch.where(bounded, (high + low) / 2, 0))
-        self.radius = nn.Buffer(torch.where(bounded, (high - low) / 2, 1))
 
     def forward(self, action: Tensor) -> Tensor:
-        return (self.center + self.radius * action.reshape(-1, *self.low.shape)).clamp(self.low, self.high)
+        action, radius = action.reshape(-1, *self.low.shape), (self.high - self.low) / 2
+        squashed = (self.high + self.low) / 2 + radius * action.tanh()
+        return torch.where(radius.isfinite(), squashed, action).clamp(self.low, self.high)
 
 
 class Magnitude(nn.Module):
@@ -602,32 +610,33 @@ def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.nda
     return returns
 
 
-@functools.cache
-def warn_once(text: str) -> None:
-    tqdm.write(text, sys.stderr)
+write_once = functools.cache(tqdm.write)
 
 
 def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     """`function` as one graph, for the shapes of its first call. Other shapes run uncompiled."""
+    # Small graphs spend their time launching kernels. So C++ launches them on a CPU, and a CUDA graph on a GPU.
+    on_cpu = args.device == "cpu"
+    options: dict[str, Any] = {"cpp_wrapper" if on_cpu else "triton.cudagraphs": True, "fallback_random": True}
+    options |= {"size_asserts": False, "cpp.vec_isa_ok": True}  # skips checks of torch's own work
     call: Callable[..., Any]
 
     def first_call(*inputs: Any) -> Any:
         nonlocal call
-        call = torch._dynamo.run(function)
+        call = torch._dynamo.run(function)  # uses the graph where it fits, and never compiles another
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns if there is no GPU
-        # Small graphs run faster when C++ calls their kernels and torch draws their random numbers.
-        options: dict[str, Any] = {"cpp_wrapper": args.device == "cpu", "fallback_random": True}
         try:
             with torch._dynamo.config.patch(trace_autograd_ops=True):  # takes in the backward pass too
                 return torch.compile(function, fullgraph=True, dynamic=False, options=options)(*inputs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
-            warn_once(f"Training uncompiled, which is slower: {error.inner_exception}".splitlines()[0])
+            write_once(f"Training uncompiled, which is slower: {error.inner_exception}".splitlines()[0], sys.stderr)
             return function(*inputs)
         finally:
             gc.freeze()  # or each full collection would walk the compiler's million objects
 
     call = first_call if args.compile else function
-    return lambda *inputs: call(*inputs)
+    # A CUDA graph writes over its last outputs, so they are copied.
+    return lambda *inputs: call(*inputs) if on_cpu else tree_map(torch.clone, call(*inputs))
 
 
 class Run(ExitStack):
@@ -652,8 +661,11 @@ class Run(ExitStack):
         self.first_step = self.last_step = envs.steps
         self.started = self.saved = self.printed = time.perf_counter()
 
-    def __enter__(self) -> Self:
+    def open(self) -> None:
         args, folder = self.args, self.folder
+        with explained(f"cannot lock {folder} (is it still training?)", sqlite3.Error):
+            lock = self.enter_context(closing(sqlite3.connect(folder / "lock", timeout=0)))
+            lock.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")  # on any system, a kill releases it
         for env in self.envs.envs:
             self.enter_context(env)
         self.callback(gc.unfreeze)  # see `compiled`
@@ -680,16 +692,6 @@ class Run(ExitStack):
                 self.callback(signal.signal, number, signal.signal(number, self.on_signal))
         print(f"{folder}: device {args.device}, threads {args.threads}, compile {args.compile}", flush=True)
         self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=self.first_step, disable=None))
-        return self
-
-    def __exit__(self, error_type: Any, error: Any, trace: Any) -> None:
-        try:
-            self.bar.close()
-            if error_type is None:
-                self.checkpoint()
-                print(f"{summary(self.evaluate())}\nRun: {self.folder}\nNext: {command('--evaluate', self.folder)}")
-        finally:
-            super().__exit__(error_type, error, trace)
 
     def on_signal(self, number: int, _: object) -> None:
         if self.signal == number == signal.SIGINT:  # a second Ctrl-C does not wait
@@ -746,6 +748,17 @@ class Run(ExitStack):
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
         if step // args.eval_frequency > previous // args.eval_frequency and left >= len(self.envs.envs):
             self.evaluate()
+
+
+@contextmanager
+def open_run(args: Args, envs: Envs, agent: Agent) -> Iterator[Run]:
+    """Starts or resumes a run. If the block ends well, saves and evaluates the result."""
+    with Run(args, envs, agent) as run:
+        run.open()
+        yield run
+        run.bar.close()
+        run.checkpoint()
+        print(f"{summary(run.evaluate())}\nRun: {run.folder}\nNext: {command('--evaluate', run.folder)}")
 
 
 def new_folder(args: Args) -> Path:

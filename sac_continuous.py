@@ -34,6 +34,7 @@ import random
 import re
 import shlex
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -41,7 +42,7 @@ import time
 import uuid
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -56,6 +57,7 @@ import torch
 import torch.nn.functional as F
 import tyro
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -112,23 +114,29 @@ class Spaces(NamedTuple):
 
 
 class Normalizer(nn.Module):
-    """Standardises by the mean and variance of everything that `update` has seen."""
+    """Centres and scales by everything that `update` has seen. With d = x - mean, the scale is 0.8 E[d²] / E|d|.
+
+    For a Gaussian that is the standard deviation. For rare spikes, such as contact forces, it is nearer their
+    height, where the standard deviation would let them drown out the other inputs.
+    """
 
     def __init__(self, size: int) -> None:
         super().__init__()
         self.count = nn.Buffer(torch.tensor(0))
         self.mean = nn.Buffer(torch.zeros(size))
-        self.var = nn.Buffer(torch.ones(size))
+        self.var = nn.Buffer(torch.ones(size))  # E[d²]
+        self.deviation = nn.Buffer(torch.ones(size))  # E|d|
 
     def forward(self, x: Tensor) -> Tensor:
         floor = 1e-6 * self.mean.abs() + 1e-12  # a spread below this is rounding error
-        return ((x - self.mean) / (self.var.sqrt() + floor)).clamp(-10, 10)
+        return ((x - self.mean) / (0.8 * self.var / (self.deviation + 1e-24) + floor)).clamp(-10, 10)
 
     def update(self, batch: Tensor) -> None:
         var, mean = torch.var_mean(batch, dim=0, correction=0)
         share = len(batch) / self.count.add_(len(batch))
         self.var.lerp_(var + (1 - share) * (mean - self.mean) ** 2, share)
         self.mean.lerp_(mean, share)
+        self.deviation.lerp_((batch - self.mean).abs().mean(dim=0), share)
 
 
 def relu_mlp(inputs: int, outputs: int, args: Args, stack: tuple[int, ...] = ()) -> nn.Sequential:
@@ -304,7 +312,7 @@ def train(args: Args) -> Path:
     args = prepare(args)
     envs = Envs(args, 1)
     agent = Agent(envs.spaces, args).to(args.device)
-    with Run(args, envs, agent) as run:
+    with open_run(args, envs, agent) as run:
         act = compiled(agent.actor.act, args)
         critic_step, actor_step = compiled(update_critics, args), compiled(update_actor, args)
         losses: dict[str, Tensor] = {}
@@ -358,14 +366,12 @@ class Linear(nn.Module):
 
 
 class ActionBounds(nn.Module):
-    """Maps [-1, 1] onto the environment's bounds. A dimension that lacks a bound is not scaled."""
+    """Maps [-1, 1] onto the environment's bounds."""
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
         super().__init__()
-        bounded = (high - low).isfinite()
         self.low, self.high = nn.Buffer(low), nn.Buffer(high)
-        self.center = nn.Buffer(torch.where(bounded, (high + low) / 2, 0))
-        self.radius = nn.Buffer(torch.where(bounded, (high - low) / 2, 1))
+        self.center, self.radius = nn.Buffer((high + low) / 2), nn.Buffer((high - low) / 2)
 
     def forward(self, action: Tensor) -> Tensor:
         return (self.center + self.radius * action.reshape(-1, *self.low.shape)).clamp(self.low, self.high)
@@ -635,32 +641,33 @@ def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.nda
     return returns
 
 
-@functools.cache
-def warn_once(text: str) -> None:
-    tqdm.write(text, sys.stderr)
+write_once = functools.cache(tqdm.write)
 
 
 def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     """`function` as one graph, for the shapes of its first call. Other shapes run uncompiled."""
+    # Small graphs spend their time launching kernels. So C++ launches them on a CPU, and a CUDA graph on a GPU.
+    on_cpu = args.device == "cpu"
+    options: dict[str, Any] = {"cpp_wrapper" if on_cpu else "triton.cudagraphs": True, "fallback_random": True}
+    options |= {"size_asserts": False, "cpp.vec_isa_ok": True}  # skips checks of torch's own work
     call: Callable[..., Any]
 
     def first_call(*inputs: Any) -> Any:
         nonlocal call
-        call = torch._dynamo.run(function)
+        call = torch._dynamo.run(function)  # uses the graph where it fits, and never compiles another
         logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns if there is no GPU
-        # Small graphs run faster when C++ calls their kernels and torch draws their random numbers.
-        options: dict[str, Any] = {"cpp_wrapper": args.device == "cpu", "fallback_random": True}
         try:
             with torch._dynamo.config.patch(trace_autograd_ops=True):  # takes in the backward pass too
                 return torch.compile(function, fullgraph=True, dynamic=False, options=options)(*inputs)
         except torch._dynamo.exc.BackendCompilerFailed as error:
-            warn_once(f"Training uncompiled, which is slower: {error.inner_exception}".splitlines()[0])
+            write_once(f"Training uncompiled, which is slower: {error.inner_exception}".splitlines()[0], sys.stderr)
             return function(*inputs)
         finally:
             gc.freeze()  # or each full collection would walk the compiler's million objects
 
     call = first_call if args.compile else function
-    return lambda *inputs: call(*inputs)
+    # A CUDA graph writes over its last outputs, so they are copied.
+    return lambda *inputs: call(*inputs) if on_cpu else tree_map(torch.clone, call(*inputs))
 
 
 class Run(ExitStack):
@@ -685,8 +692,11 @@ class Run(ExitStack):
         self.first_step = self.last_step = envs.steps
         self.started = self.saved = self.printed = time.perf_counter()
 
-    def __enter__(self) -> Self:
+    def open(self) -> None:
         args, folder = self.args, self.folder
+        with explained(f"cannot lock {folder} (is it still training?)", sqlite3.Error):
+            lock = self.enter_context(closing(sqlite3.connect(folder / "lock", timeout=0)))
+            lock.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")  # on any system, a kill releases it
         for env in self.envs.envs:
             self.enter_context(env)
         self.callback(gc.unfreeze)  # see `compiled`
@@ -713,16 +723,6 @@ class Run(ExitStack):
                 self.callback(signal.signal, number, signal.signal(number, self.on_signal))
         print(f"{folder}: device {args.device}, threads {args.threads}, compile {args.compile}", flush=True)
         self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=self.first_step, disable=None))
-        return self
-
-    def __exit__(self, error_type: Any, error: Any, trace: Any) -> None:
-        try:
-            self.bar.close()
-            if error_type is None:
-                self.checkpoint()
-                print(f"{summary(self.evaluate())}\nRun: {self.folder}\nNext: {command('--evaluate', self.folder)}")
-        finally:
-            super().__exit__(error_type, error, trace)
 
     def on_signal(self, number: int, _: object) -> None:
         if self.signal == number == signal.SIGINT:  # a second Ctrl-C does not wait
@@ -779,6 +779,17 @@ class Run(ExitStack):
             raise KeyboardInterrupt if stop == signal.SIGINT else SystemExit(128 + stop)
         if step // args.eval_frequency > previous // args.eval_frequency and left >= len(self.envs.envs):
             self.evaluate()
+
+
+@contextmanager
+def open_run(args: Args, envs: Envs, agent: Agent) -> Iterator[Run]:
+    """Starts or resumes a run. If the block ends well, saves and evaluates the result."""
+    with Run(args, envs, agent) as run:
+        run.open()
+        yield run
+        run.bar.close()
+        run.checkpoint()
+        print(f"{summary(run.evaluate())}\nRun: {run.folder}\nNext: {command('--evaluate', run.folder)}")
 
 
 def new_folder(args: Args) -> Path:

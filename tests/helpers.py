@@ -24,6 +24,8 @@ ALL = [reinforce, *ACTOR_CRITIC, *OFF_POLICY]
 CONTINUOUS = [script for script in ALL if script is not a2c_discrete]
 ONE_PROCESS = [script for script in ALL if script is not a3c]
 
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
 # Enough for the toy environments, and quick. Each script takes those that it has.
 SMALL = {
     "compile": False,

@@ -164,7 +164,7 @@ def test_a_lone_copy_runs_quietly_and_says_what_is_next(script, tmp_path):
     run = only_run()
     assert result.stdout.endswith(f"Run: {run}\nNext: python mine.py --evaluate {run}\n")
     assert run.name.startswith(f"{env_id}__mine__1__")
-    assert sorted(path.name[:6] for path in run.iterdir()) == ["checkp", "config", "events", "policy"]
+    assert sorted(path.name[:6] for path in run.iterdir()) == ["checkp", "config", "events", "lock", "policy"]
     assert json.loads((run / "config.json").read_text())["args"]["total_timesteps"] == 200
 
 

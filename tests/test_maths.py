@@ -138,6 +138,20 @@ def test_running_statistics_match_numpy(seed, lengths):
     assert magnitude().item() == pytest.approx(np.sqrt((data[:, 0] ** 2).mean()), rel=1e-4)
 
 
+@given(seeds, st.sampled_from([1e-8, 1.0, 1e8]), st.sampled_from([8, 64, 2000]))
+def test_the_normalizer_standardises_a_gaussian_and_does_not_blow_up_a_rare_spike(seed, unit, batch_size):
+    rng = np.random.default_rng(seed)
+    spikes = rng.permutation(2000) < 20  # their standard deviation is a tenth of their height
+    data = tensor(unit * np.stack([rng.normal(3, 2, 2000), spikes, np.full(2000, 7)], axis=1), dtype=torch.float32)
+    normalizer = a2c.Normalizer(3)
+    for batch in data.split(batch_size):
+        normalizer.update(batch)
+    gaussian, spike, constant = normalizer(data).T
+    assert [gaussian.mean(), gaussian.std()] == pytest.approx([0, 1], abs=0.05)
+    assert 1.5 < spike.max() < 3.5
+    assert not constant.any()
+
+
 @given(seeds, st.sampled_from([0.0, 0.05, 100.0]), fractions)
 def test_adam_matches_torch(seed, max_norm, lr_scale):
     torch.manual_seed(seed)
@@ -164,10 +178,16 @@ def test_polyak():
 @given(st.floats(-1e6, 1e6, width=32), st.floats(0, 1e6, width=32), st.floats(-5, 5))
 def test_actions_stay_within_bounds(low, width, action):
     low, high = tensor([low]), tensor([low + width])
-    result = a2c.ActionBounds(low, high)(tensor([[action]])).item()
-    assert low.item() <= result <= high.item()
-    expected = np.interp(action, [-1, 1], [low.item(), high.item()])
-    assert result == pytest.approx(expected, abs=1e-6 * (abs(low.item()) + width) + 1e-9)
+    for to_env, position in (sac.ActionBounds, action), (a2c.ActionSquash, np.tanh(action)):
+        result = to_env(low, high)(tensor([[action]])).item()
+        assert low.item() <= result <= high.item()
+        expected = np.interp(position, [-1, 1], [low.item(), high.item()])
+        assert result == pytest.approx(expected, abs=1e-6 * (abs(low.item()) + width) + 1e-9)
+
+
+def test_a_dimension_that_lacks_a_bound_is_only_clipped():
+    to_env = a2c.ActionSquash(tensor([-np.inf, 0.0, -np.inf, 2.0]), tensor([np.inf, np.inf, 1.0, 2.0]))
+    assert to_env(tensor([[7.0] * 4, [-7.0] * 4])).tolist() == [[7, 7, 1, 2], [-7, 0, -7, 2]]
 
 
 def test_gumbel_max_samples_the_softmax():

@@ -93,6 +93,27 @@ def test_a_signal_saves_and_leaves_no_process(script, number):
     resume_briefly(script, run)
 
 
+def test_a_run_that_is_still_training_cannot_be_resumed():
+    process = start(sac.__file__, *small_flags(sac, total_timesteps=10**6, checkpoint_seconds=0.2))
+    try:
+        wait_for_checkpoint(110)
+        with pytest.raises(SystemExit, match="is it still training"):
+            main(sac, "--resume", only_run())
+        assert process.poll() is None and len(list(only_run().glob("events*"))) == 1
+    finally:
+        process.kill()
+        finish(process)
+
+
+def test_a_resume_that_fails_to_start_lets_go_of_the_run():
+    run = train_small(sac)
+    (run / "config.partial").mkdir()
+    with pytest.raises(sac.RunError, match="cannot write") as failure:  # held on to, as a notebook does
+        sac.train(sac.Args(resume=run))
+    (run / "config.partial").rmdir()
+    assert sac.train(sac.Args(resume=run)) == run, failure
+
+
 def resume_briefly(script, run):
     """Shrinks the stored budget, resumes, and checks for one unbroken curve."""
     stored = checkpoint(run)

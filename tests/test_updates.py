@@ -12,6 +12,7 @@ from helpers import (
     a2c_discrete,
     a3c,
     each,
+    needs_cuda,
     new_agent,
     ppo,
     reinforce,
@@ -175,8 +176,10 @@ def test_the_update_schedule(script, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @each([script for script in ALL if script is not a3c])
-def test_compiled_and_uncompiled_training_agree(script, monkeypatch, capsys):
-    settings = {"total_timesteps": 128, "learning_rate": 1e-3} | ({"bfloat16": False} if script in OFF_POLICY else {})
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_compiled_and_uncompiled_training_agree(script, device, monkeypatch, capsys):
+    settings = {"total_timesteps": 128, "learning_rate": 1e-3, "device": device}
+    settings |= {"bfloat16": False} if script in OFF_POLICY else {}
     uncompiled = script.load_policy(train_small(script, **settings))
 
     def refuse_uncompiled(function):
