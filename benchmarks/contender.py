@@ -78,6 +78,10 @@ def bare_loop(env_id: str, steps: int, clock: Clock) -> None:
             env.reset()
 
 
+def peak_mb() -> int:
+    return round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
+
+
 def main() -> None:
     job = json.loads(sys.argv[1])
     clock = Clock(job["warm_steps"], job["until_return"], job["until_seconds"])
@@ -93,9 +97,7 @@ def main() -> None:
     result = {
         "steps_per_second": round((clock.steps - clock.warm[0]) / (time.time() - clock.warm[1])),
         "startup_seconds": round(clock.warm[1] - job["launched"], 1),
-        "peak_mb": round(
-            resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        ),
+        "peak_mb": peak_mb(),
         "steps": clock.steps,
         "seconds": round(time.time() - job["launched"], 1),
         "reached": clock.reached if job["until_return"] else "",

@@ -5,34 +5,34 @@ pip install ".[peers]" && python benchmarks/speed.py --groups sac ppo
 
 import csv
 import json
+import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import torch
 import tyro
 
+contest = itemgetter("group", "env", "device")
 SB3, SBX = "stable_baselines3", "sbx"
 
 
 @dataclass
 class Args:
-    groups: tuple[str, ...] = (
-        "sac",
-        "ppo",
-        "a2c",
-        "reinforce",
-        "td3",
-        "a3c",
-        "a2c_discrete",
-    )  # and "race", which is long
+    # "race" is left out, because it is long.
+    groups: tuple[str, ...] = ("sac", "ppo", "a2c", "reinforce", "td3", "a3c", "a2c_discrete")
     env_id: str = "HalfCheetah-v5"
+    device: str = "cpu"  # for every contender
+    skip: tuple[str, ...] = ()  # leave out the contenders whose names hold any of these words
     scale: float = 1.0  # multiplies the length of every run
-    csv: Path | None = None  # write the rows here; rows of other groups and environments stay
+    csv: Path | None = None  # write the rows here; rows of other groups, environments and devices stay
 
 
 @dataclass
@@ -44,6 +44,7 @@ class Case:
     warm_steps: int  # the clock starts after these, which hold the first updates and so the compiling
     settings: dict[str, Any] = field(default_factory=dict)
     baseline: bool = False  # ratios are to the fastest baseline of the group
+    copies: int = 1  # run at once; the row is the slowest's
     until_return: float | None = None
     until_seconds: float | None = None
 
@@ -85,6 +86,8 @@ GROUPS = {
         ),
         Case("ours, defaults, bfloat16", "ours", "sac_continuous", 25_000, 5_100),
         Case("ours, defaults, float32", "ours", "sac_continuous", 20_000, 5_100, {"bfloat16": False}),
+        Case("ours, defaults, bfloat16, uncompiled", "ours", "sac_continuous", 10_000, 5_100, UNCOMPILED),
+        Case("ours, defaults, bfloat16, two at once", "ours", "sac_continuous", 20_000, 5_100, copies=2),
     ],
     "ppo": [
         Case("Stable-Baselines3", SB3, "PPO", 20_480, 2_048, baseline=True),
@@ -92,6 +95,8 @@ GROUPS = {
         Case("ours, identical settings", "ours", "ppo_continuous", 102_400, 2_047, PPO_PAPER),
         Case("ours, identical settings, uncompiled", "ours", "ppo_continuous", 30_720, 2_047, PPO_PAPER | UNCOMPILED),
         Case("ours, defaults", "ours", "ppo_continuous", 250_000, 1),
+        Case("ours, defaults, uncompiled", "ours", "ppo_continuous", 100_000, 1, UNCOMPILED),
+        Case("ours, defaults, two at once", "ours", "ppo_continuous", 250_000, 1, copies=2),
     ],
     "a2c": [
         Case("Stable-Baselines3, 16 × 5", SB3, "A2C", 120_000, 80, {"num_envs": 16}, baseline=True),
@@ -130,26 +135,34 @@ def processor() -> str:
     return f"{about['cpu_name']}, {about['num_logical_cores']} cores, {native} native bfloat16"
 
 
-def measure(case: Case, env_id: str) -> dict[str, Any]:
-    job = asdict(case) | {"env_id": env_id, "launched": time.time()}
+def measure(case: Case, env_id: str, device: str) -> dict[str, Any]:
+    job = asdict(case) | {"env_id": env_id, "launched": time.time(), "settings": case.settings | {"device": device}}
     command = [sys.executable, str(Path(__file__).with_name("contender.py")), json.dumps(job)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"error: {case.name} failed:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+    env = os.environ | {"JAX_PLATFORMS": device}  # SBX ignores its own device setting
+    with ThreadPoolExecutor(case.copies) as pool:
+        run = partial(subprocess.run, capture_output=True, text=True, env=env)
+        results = list(pool.map(run, [command] * case.copies))
+    for result in results:
+        if result.returncode:
+            sys.exit(f"error: {case.name} failed:\n{result.stderr}")
+    return min((json.loads(result.stdout.splitlines()[-1]) for result in results), key=itemgetter("steps_per_second"))
 
 
 def measure_group(group: str, args: Args) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     env_id = "CartPole-v1" if group == "a2c_discrete" else args.env_id
-    for case in GROUPS[group]:
+    skip = args.skip if args.device == "cpu" else (*args.skip, "bfloat16")  # which we use only on a CPU
+    cases = [case for case in GROUPS[group] if not any(word in case.name for word in skip)]
+    machine = processor() + ("" if args.device == "cpu" else f", {torch.cuda.get_device_name(args.device)}")
+    for case in cases:
         steps = case.warm_steps + int((case.steps - case.warm_steps) * args.scale)
         if case.library == "ours" and case.settings.get("compile", True):  # fills the compile cache
-            measure(replace(case, steps=case.warm_steps + min(case.steps // 50, 5_000)), env_id)
+            measure(replace(case, steps=case.warm_steps + min(case.steps // 50, 5_000)), env_id, args.device)
         library = {"ours": "torch", SBX: "sbx-rl"}.get(case.library, case.library)
-        row = {"group": group, "env": env_id, "name": case.name} | measure(replace(case, steps=steps), env_id)
-        rows.append(row | {"library": f"{library} {version(library)}", "processor": processor()})
-    baselines = [row for row, case in zip(rows, GROUPS[group]) if case.baseline]
+        row = {"group": group, "env": env_id, "device": args.device, "name": case.name}
+        row |= measure(replace(case, steps=steps), env_id, args.device)
+        rows.append(row | {"library": f"{library} {version(library)}", "processor": machine})
+    baselines = [row for row, case in zip(rows, cases) if case.baseline]
     for row in rows:
         if group == "race":
             row["ratio"] = round(min(other["seconds"] for other in baselines) / row["seconds"], 2)
@@ -174,7 +187,7 @@ def main(args: Args) -> None:
             with args.csv.open("w", newline="", encoding="utf-8") as file:
                 writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
                 writer.writeheader()
-                writer.writerows([row for row in old if (row["group"], row["env"]) != (group, rows[0]["env"])] + rows)
+                writer.writerows([row for row in old if contest(row) != contest(rows[0])] + rows)
 
 
 if __name__ == "__main__":

@@ -92,9 +92,8 @@ def make_jobs(args: argparse.Namespace, flags: list[str]) -> list[Job]:
     jobs = {}
     for script, env_id, seed in itertools.product(args.scripts, args.env_ids, args.seeds):
         own = ["--env-id", env_id, "--seed", str(seed), *flags]
-        digest = hashlib.sha256(repr([os.path.relpath(script, ROOT), own]).encode()).hexdigest()[
-            :8
-        ]  # other flags make another job
+        identity = repr([os.path.relpath(script, ROOT), own])  # other flags make another job
+        digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
         name = re.sub(r"[^\w.-]", "-", f"{script.stem}-{env_id}-{seed}-{digest}")
         jobs[name] = Job(script, own, args.log_dir.expanduser().resolve() / name)
     return list(jobs.values())
