@@ -12,7 +12,7 @@ Play whole episodes. Then make each action likelier in proportion to the return 
 Williams 1992, https://doi.org/10.1007/BF00992696. Departures from the paper:
 - Returns are discounted and count from each step on. As is usual, step t's gradient is not scaled by γ^t.
 - Adam takes one step on several episodes, and each one's baseline is the others' return at the same step.
-- Returns and observations are standardised, and tanh brings continuous actions within their bounds.
+- Returns and observations are normalised, and tanh brings continuous actions within their bounds.
 - With no critic to value the rest, an episode is simply cut short: at a time limit, at --max-episode-steps
   and at the end of the budget.
 
@@ -73,7 +73,7 @@ class Args:
     num_envs: int = 10  # episodes played side by side for one update
     normalize_returns: bool = True  # subtract the other episodes' returns, then standardise
 
-    seed: int = 1  # fixes the whole run
+    seed: int = 1  # of every random choice
     exp_name: str = Path(__file__).stem  # goes into the name of the run folder
     log_dir: Path = Path("runs")  # where run folders go
     max_episode_steps: int | None = None  # time limit; None is the environment's own, or else 10000
@@ -92,7 +92,7 @@ class Args:
 
     def __new__(cls, **given: Any) -> Self:
         args = super().__new__(cls)
-        vars(args)["given"] = set(given)  # resuming must tell a given setting from a default
+        vars(args)["given"] = set(given)  # only for resuming, which must tell a given setting from a default
         return args
 
 
@@ -106,10 +106,10 @@ class Spaces(NamedTuple):
 
 
 class Normalizer(nn.Module):
-    """Centres and scales by everything that `update` has seen. With d = x - mean, the scale is 0.8 E[d²] / E|d|.
+    """Centres and scales by everything that `update` has seen. With d = x - mean, the scale is √(2/π) E[d²] / E|d|.
 
     For a Gaussian that is the standard deviation. For rare spikes, such as contact forces, it is nearer their
-    height, where the standard deviation would let them drown out the other inputs.
+    height: dividing those by their standard deviation would let them drown out the other inputs.
     """
 
     def __init__(self, size: int) -> None:
@@ -121,17 +121,19 @@ class Normalizer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         floor = 1e-6 * self.mean.abs() + 1e-12  # a spread below this is rounding error
-        return ((x - self.mean) / (0.8 * self.var / (self.deviation + 1e-24) + floor)).clamp(-10, 10)
+        scale = 0.8 * self.var / (self.deviation + 1e-24)  # 0, and not NaN, for an input that never changes
+        return ((x - self.mean) / (scale + floor)).clamp(-10, 10)
 
     def update(self, batch: Tensor) -> None:
         var, mean = torch.var_mean(batch, dim=0, correction=0)
         share = len(batch) / self.count.add_(len(batch))
-        self.var.lerp_(var + (1 - share) * (mean - self.mean) ** 2, share)
+        self.var.lerp_(var + (1 - share) * (mean - self.mean) ** 2, share)  # within and between the two
         self.mean.lerp_(mean, share)
         self.deviation.lerp_((batch - self.mean).abs().mean(dim=0), share)
 
 
 def tanh_mlp(inputs: int, hidden: int, outputs: int, output_gain: float) -> nn.Sequential:
+    """A small `output_gain` makes the first policy nearly the same in every state."""
     layers = nn.Linear(inputs, hidden), nn.Linear(hidden, hidden), nn.Linear(hidden, outputs)
     for layer, gain in zip(layers, (2**0.5, 2**0.5, output_gain), strict=True):
         nn.init.orthogonal_(layer.weight, gain)
@@ -151,7 +153,7 @@ class Actor(nn.Module):
         if self.discrete:
             self.to_env: nn.Module = ActionOffset(spaces.low)
         else:
-            self.log_std = nn.Parameter(torch.full([outputs], -0.7))
+            self.log_std = nn.Parameter(torch.full([outputs], -0.7))  # σ ≈ 0.5
             self.to_env = ActionSquash(spaces.low, spaces.high)
 
     def distribution(self, obs: Tensor) -> Distribution:
@@ -194,7 +196,7 @@ def collect_episodes(envs: "Envs", act: Callable[[Tensor], tuple[Tensor, Tensor]
     """One episode in each environment. Those that finish early wait for the rest."""
     steps, played, everyone = [], [], range(len(envs.obs))
     playing = list(everyone)
-    while playing := playing[: budget - envs.steps]:
+    while playing := playing[: budget - envs.steps]:  # no more play than there are steps left
         obs = envs.obs
         action, env_action = act(obs)
         reward, _, _, done = envs.step(env_action, only=playing)
@@ -208,7 +210,7 @@ def collect_episodes(envs: "Envs", act: Callable[[Tensor], tuple[Tensor, Tensor]
 class Batch(NamedTuple):
     obs: Tensor  # [B, O]
     action: Tensor  # [B, A], or [B] if discrete
-    returns: Tensor  # [B], the discounted reward from this step to the episode's end
+    returns: Tensor  # [B], the discounted reward from this step to the episode's end, less any baseline
 
 
 # ---- Maths ----
@@ -228,14 +230,18 @@ def discounted_sum(terms: Tensor, discounts: Tensor) -> Tensor:
 
 
 def less_baseline(returns: Tensor) -> Tensor:
-    """Each return less the mean of the other episodes' at that step, which its own actions cannot sway. [T, N]."""
+    """Each return less the mean of the other episodes' at that step, which its own actions cannot sway.
+
+    [T, N]. An episode that is over counts as 0.
+    """
     others = (returns.double().sum(dim=1, keepdim=True) - returns) / max(returns.shape[1] - 1, 1)
     return (returns - others).float()  # in float64, so that equal returns give exactly zero
 
 
 def standardize(x: Tensor) -> Tensor:
-    """(x - mean) / std over [B]. A lone sample has no spread, and stays as it is."""
-    return (x - x.mean()) / (x.std() + 1e-5 * x.mean().abs() + 1e-12) if len(x) > 1 else x
+    """(x - mean) / std over [B]. A lone sample has no spread, and stays in the units it came in."""
+    floor = 1e-5 * x.mean().abs() + 1e-12  # a spread below this is rounding error
+    return (x - x.mean()) / (x.std() + floor) if len(x) > 1 else x
 
 
 def policy_gradient_loss(log_prob: Tensor, weight: Tensor) -> Tensor:
@@ -257,7 +263,7 @@ def update(agent: Agent, batch: Batch, lr_scale: Tensor, args: Args) -> dict[str
     policy = agent.actor.distribution(batch.obs)
     weight = standardize(batch.returns) if args.normalize_returns else batch.returns
     policy_loss = policy_gradient_loss(policy.log_prob(batch.action), weight)
-    grad_norm = agent.optimizer.minimize(policy_loss, lr_scale)
+    grad_norm = agent.optimizer.minimize(policy_loss, lr_scale)  # backward and step
     return detached(policy_loss=policy_loss, entropy=policy.entropy().mean(), grad_norm=grad_norm)
 
 
@@ -434,14 +440,14 @@ def seed_globals(seed: int) -> None:
 def prepare(args: Args) -> Args:
     args = checked(args)
     with explained(f"cannot use --device {args.device}", Exception):
-        torch.zeros(1, device=args.device).item()
+        torch.zeros(1, device="cpu" if args.evaluate else args.device).item()
     torch.manual_seed(args.seed)
     seed_globals(args.seed)
     torch.set_num_threads(args.threads)
     if args.resume or args.evaluate:
         with make_env(args) as env:
-            pairs: Iterator[Any] = zip(spaces_of(env), stored_run(args)["spaces"])
-            if not all(np.array_equal(*pair) for pair in pairs):
+            spaces: Any = spaces_of(env)
+            if not all(map(np.array_equal, spaces, stored_run(args)["spaces"])):
                 raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
     if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process
@@ -469,16 +475,15 @@ def make_env(args: Args, **options: Any) -> gym.Env:
 
 
 def spaces_of(env: gym.Env) -> Spaces:
-    space, obs_size = env.action_space, gym.spaces.flatdim(env.observation_space)
-    if isinstance(space, gym.spaces.Discrete) and "discrete" in ACTIONS:
-        return Spaces(obs_size, torch.tensor(int(space.start)), torch.tensor(int(space.start + space.n - 1)))
-    kind = "discrete" if isinstance(space, gym.spaces.Discrete) else "other"
-    if isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f":
+    space, kind = env.action_space, "other"
+    if isinstance(space, gym.spaces.Discrete):
+        kind, low, high = "discrete", torch.tensor(int(space.start)), torch.tensor(int(space.start + space.n - 1))
+    elif isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f":
         low, high = torch.tensor(space.low), torch.tensor(space.high)
         kind = "bounded continuous" if (high - low).isfinite().all() else "unbounded continuous"
     if kind not in ACTIONS:
         raise RunError(f"{ALGORITHM} takes {' or '.join(ACTIONS)} actions, not {kind} ones like {space}")
-    return Spaces(obs_size, low, high)
+    return Spaces(gym.spaces.flatdim(env.observation_space), low, high)
 
 
 def detached(**losses: Tensor) -> dict[str, Tensor]:
@@ -542,10 +547,11 @@ class Envs:
 def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.ndarray:
     """The returns of `policy`. Each evaluation of a run starts from the same states."""
     returns, writer = np.zeros(args.eval_episodes), None
-    with ExitStack() as stack, torch.inference_mode():
+    with ExitStack() as stack, torch.inference_mode(), torch.random.fork_rng(devices=[]):
         stack.callback(random.setstate, random.getstate())  # training goes on as if this had not happened
         stack.callback(np.random.set_state, np.random.get_state())
         seed_globals(args.seed)
+        torch.default_generator.manual_seed(args.seed)
         with explained("cannot record", TypeError) if video else nullcontext():  # it may take no render_mode
             env = stack.enter_context(make_env(args, render_mode="rgb_array") if video else make_env(args))
         for episode, seed in enumerate(np.random.SeedSequence(args.seed).generate_state(len(returns))):
@@ -600,30 +606,37 @@ class Run(ExitStack):
     def __init__(self, args: Args, envs: Envs, agent: Agent) -> None:
         super().__init__()
         if args.evaluate:
-            raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
+            raise RunError("`train` does not evaluate: call evaluate(load_policy(args.evaluate), prepare(args))")
         self.args, self.envs, self.agent, self.id = args, envs, agent, uuid.uuid4().hex
         self.settings = json.loads(json.dumps(asdict(args), default=str))
         del self.settings["resume"], self.settings["evaluate"], self.settings["capture_video"]
         self.signal, self.last_return = 0, "-"
+
+    def claim(self, folder: Path) -> None:
+        self.folder = folder
+        with explained(f"cannot lock {folder} (is it still training?)", sqlite3.Error):
+            lock = self.enter_context(closing(sqlite3.connect(folder / "lock", timeout=0)))
+            lock.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")  # on any system, a kill releases it
+
+    def start(self) -> None:
+        args, envs = self.args, self.envs
+        for env in envs.envs:
+            self.enter_context(env)
         if args.resume:
+            self.claim(Path(args.resume).expanduser())
             stored = load(args.resume, "checkpoint.pt")
-            agent.load_state_dict(stored["agent"])
+            self.agent.load_state_dict(stored["agent"])
             self.id, envs.steps = stored["id"], stored["step"]
             torch.set_rng_state(stored["rng"])
         torch.manual_seed(torch.randint(2**32, []))  # so that the CPU generator's state fixes every device's
         envs.reset()
-        self.folder = Path(args.resume).expanduser() if args.resume else new_folder(args)
+        if not args.resume:
+            self.claim(new_folder(args))
         self.first_step = self.last_step = envs.steps
-        self.started = self.saved = self.printed = time.perf_counter()
+        self.started = self.printed = time.perf_counter()
 
-    def open(self) -> None:
+    def open_logs(self) -> None:
         args, folder = self.args, self.folder
-        with explained(f"cannot lock {folder} (is it still training?)", sqlite3.Error):
-            lock = self.enter_context(closing(sqlite3.connect(folder / "lock", timeout=0)))
-            lock.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")  # on any system, a kill releases it
-        for env in self.envs.envs:
-            self.enter_context(env)
-        self.callback(gc.unfreeze)  # see `compiled`
         config = {"algorithm": ALGORITHM, "args": self.settings, "action_size": self.envs.spaces.low.numel()}
         config["versions"] = {name: version(name) for name in ("torch", "gymnasium", "mujoco", "numpy")}
         with replacing(folder / "config.json") as file:
@@ -709,7 +722,9 @@ class Run(ExitStack):
 def open_run(args: Args, envs: Envs, agent: Agent) -> Iterator[Run]:
     """Starts or resumes a run. If the block ends well, saves and evaluates the result."""
     with Run(args, envs, agent) as run:
-        run.open()
+        run.callback(gc.unfreeze)  # see `compiled`
+        run.start()
+        run.open_logs()
         yield run
         run.bar.close()
         run.checkpoint()

@@ -68,7 +68,7 @@ def return_tables() -> dict[str, str]:
             main.append([env, script, *cells, published[script, env]])
         else:
             other.append([f"{script} {flags}".strip(), env, f"{int(steps):,}", *cells])
-    columns = ["Mean", "95% interval", "Seeds 1, 2, ...", "Seconds"]
+    columns = ["Mean", "95% interval", "Seeds 11, 12, ...", "Seconds"]
     return {
         "returns": table(["Task", "Script", *columns, "Best published"], sorted(main)),
         "other returns": table(["Script and changed settings", "Task", "Steps", *columns], other),
@@ -76,14 +76,19 @@ def return_tables() -> dict[str, str]:
     }
 
 
-def speed_tables() -> dict[str, str]:
-    speed, latency = read("speed"), read("latency")
+def speed_table(contenders: list[dict[str, str]]) -> str:
     rows = [
         [row["group"], row["env"], row["name"], f"{int(row['steps_per_second']):,}", f"{row['ratio']}x"]
         + [row["startup_seconds"], f"{int(row['peak_mb']):,}"]
-        for row in speed
+        for row in contenders
         if row["group"] != "race"
     ]
+    return table(["Group", "Task", "Contender", "Steps/s", "Ratio", "Start-up (s)", "Peak MB"], rows)
+
+
+def speed_tables() -> dict[str, str]:
+    speed, latency = read("speed"), read("latency")
+    untuned = [row for row in speed if row["env"] not in ("HalfCheetah-v5", "CartPole-v1")]
     race = [
         [row["name"], row["reached"], f"{int(row['steps']):,}", row["seconds"], f"{row['ratio']}x"]
         for row in speed
@@ -91,7 +96,8 @@ def speed_tables() -> dict[str, str]:
     ]
     facts = {row["processor"] for row in speed}, {row["library"] for row in speed}
     return {
-        "speed": table(["Group", "Task", "Contender", "Steps/s", "Ratio", "Start-up (s)", "Peak MB"], rows),
+        "speed": speed_table([row for row in speed if row not in untuned]),
+        "untuned speed": speed_table(untuned),
         "race": table(["Contender", "Reached", "Steps", "Seconds", "Ratio"], race),
         "speed machines": "".join(f"- {'; '.join(sorted(fact))}\n" for fact in facts),
         "latency": table([name.capitalize() for name in latency[0]], [row.values() for row in latency]),

@@ -114,3 +114,14 @@ def test_wandb_gets_the_same_scalars_and_settings_and_a_resume_continues_them():
         np.testing.assert_allclose(
             [(row["global_step"], row[tag]) for row in rows if tag in row], scalars(run, tag), 1e-6
         )
+
+
+def test_a_run_from_a_device_that_is_absent_here_evaluates(capsys):
+    run = train_small(sac, "GlobalRandom")
+    stored = torch.load(run / "policy.pt")
+    torch.save(stored | {"args": stored["args"] | {"device": "cuda:99"}}, run / "policy.pt")
+    trained = capsys.readouterr().out
+    main(sac, "--evaluate", run)
+    assert capsys.readouterr().out in trained
+    returns = sac.evaluate(sac.load_policy(run), sac.prepare(sac.Args(evaluate=run)))
+    assert sac.summary(returns) in trained

@@ -5,6 +5,7 @@ import random
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 
 
@@ -156,7 +157,7 @@ class GlobalRandom(Toy):
         return [self.state]
 
     def play(self, action):
-        return action + self.bonus + random.random() + np.random.random(), self.steps % 5 == 0
+        return action + self.bonus + random.random() + np.random.random() + torch.rand(1).item(), self.steps % 5 == 0
 
 
 class Lopsided(Toy):

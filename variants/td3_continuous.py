@@ -13,7 +13,7 @@ they average over nearby actions, and the actor learns less often than the criti
 
 Fujimoto et al. 2018, https://arxiv.org/abs/1802.09477. Departures from the paper:
 - Smaller networks and buffer, a larger τ, more exploration, a shorter warm-up, a larger learning rate that decays.
-- Observations are standardised, and rewards divided by their typical size.
+- Observations are normalised, and rewards divided by their typical size.
 - The widest matrix product runs in bfloat16, on processors that have it.
 
     python td3_continuous.py --env-id HalfCheetah-v5 --total-timesteps 1e6
@@ -81,10 +81,10 @@ class Args:
     policy_noise: float = 0.2  # spread of the noise that smooths the targets
     noise_clip: float = 0.5  # the limit on that noise
     num_critics: int = 2  # targets take the smallest of this many
-    normalize: bool = True  # standardise observations and scale rewards
+    normalize: bool = True  # scale observations and rewards
     bfloat16: bool = True  # train the widest layers in bfloat16, where the CPU has it natively
 
-    seed: int = 1  # fixes the whole run
+    seed: int = 1  # of every random choice
     exp_name: str = Path(__file__).stem  # goes into the name of the run folder
     log_dir: Path = Path("runs")  # where run folders go
     max_episode_steps: int | None = None  # time limit; None is the environment's own, or else 10000
@@ -103,7 +103,7 @@ class Args:
 
     def __new__(cls, **given: Any) -> Self:
         args = super().__new__(cls)
-        vars(args)["given"] = set(given)  # resuming must tell a given setting from a default
+        vars(args)["given"] = set(given)  # only for resuming, which must tell a given setting from a default
         return args
 
 
@@ -117,10 +117,10 @@ class Spaces(NamedTuple):
 
 
 class Normalizer(nn.Module):
-    """Centres and scales by everything that `update` has seen. With d = x - mean, the scale is 0.8 E[d²] / E|d|.
+    """Centres and scales by everything that `update` has seen. With d = x - mean, the scale is √(2/π) E[d²] / E|d|.
 
     For a Gaussian that is the standard deviation. For rare spikes, such as contact forces, it is nearer their
-    height, where the standard deviation would let them drown out the other inputs.
+    height: dividing those by their standard deviation would let them drown out the other inputs.
     """
 
     def __init__(self, size: int) -> None:
@@ -132,12 +132,13 @@ class Normalizer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         floor = 1e-6 * self.mean.abs() + 1e-12  # a spread below this is rounding error
-        return ((x - self.mean) / (0.8 * self.var / (self.deviation + 1e-24) + floor)).clamp(-10, 10)
+        scale = 0.8 * self.var / (self.deviation + 1e-24)  # 0, and not NaN, for an input that never changes
+        return ((x - self.mean) / (scale + floor)).clamp(-10, 10)
 
     def update(self, batch: Tensor) -> None:
         var, mean = torch.var_mean(batch, dim=0, correction=0)
         share = len(batch) / self.count.add_(len(batch))
-        self.var.lerp_(var + (1 - share) * (mean - self.mean) ** 2, share)
+        self.var.lerp_(var + (1 - share) * (mean - self.mean) ** 2, share)  # within and between the two
         self.mean.lerp_(mean, share)
         self.deviation.lerp_((batch - self.mean).abs().mean(dim=0), share)
 
@@ -190,7 +191,7 @@ class Agent(nn.Module):
         self.critics = Critics(spaces, args, args.num_critics)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.target_actor = copy.deepcopy(self.actor.net).requires_grad_(False)
-        self.reward_unit = Magnitude()  # a running root mean square
+        self.reward_unit = Magnitude()
         self.buffer = ReplayBuffer(spaces, min(args.buffer_size, args.total_timesteps))
         self.critic_optimizer = Adam({self.critics: args.learning_rate})
         self.actor_optimizer = Adam({self.actor: args.learning_rate})
@@ -203,7 +204,7 @@ class Batch(NamedTuple):
     obs: Tensor  # [B, O]
     action: Tensor  # [B, A], in [-1, 1]
     reward: Tensor  # [B]
-    next_obs: Tensor  # [B, O], where an episode ends its true last observation
+    next_obs: Tensor  # [B, O], at an episode's end its last observation, and not the reset's
     terminated: Tensor  # [B], 1 where the task itself ended, and 0 at a time limit
 
 
@@ -271,7 +272,7 @@ def update_critics(agent: Agent, batch: Batch, lr_scale: Tensor, args: Args) -> 
         target = td_target(reward, batch.terminated, next_value, args.gamma)
     q = agent.critics(actor.normalize(batch.obs), batch.action)  # [C, B]
     loss = (q - target).square().mean()  # every critic against the same [B] targets
-    grad_norm = agent.critic_optimizer.minimize(loss, lr_scale)
+    grad_norm = agent.critic_optimizer.minimize(loss, lr_scale)  # backward and step
     return detached(qf_loss=loss, qf1_values=q[0].mean(), qf_grad_norm=grad_norm)
 
 
@@ -486,14 +487,14 @@ def seed_globals(seed: int) -> None:
 def prepare(args: Args) -> Args:
     args = checked(args)
     with explained(f"cannot use --device {args.device}", Exception):
-        torch.zeros(1, device=args.device).item()
+        torch.zeros(1, device="cpu" if args.evaluate else args.device).item()
     torch.manual_seed(args.seed)
     seed_globals(args.seed)
     torch.set_num_threads(args.threads)
     if args.resume or args.evaluate:
         with make_env(args) as env:
-            pairs: Iterator[Any] = zip(spaces_of(env), stored_run(args)["spaces"])
-            if not all(np.array_equal(*pair) for pair in pairs):
+            spaces: Any = spaces_of(env)
+            if not all(map(np.array_equal, spaces, stored_run(args)["spaces"])):
                 raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
     if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process
@@ -521,16 +522,15 @@ def make_env(args: Args, **options: Any) -> gym.Env:
 
 
 def spaces_of(env: gym.Env) -> Spaces:
-    space, obs_size = env.action_space, gym.spaces.flatdim(env.observation_space)
-    if isinstance(space, gym.spaces.Discrete) and "discrete" in ACTIONS:
-        return Spaces(obs_size, torch.tensor(int(space.start)), torch.tensor(int(space.start + space.n - 1)))
-    kind = "discrete" if isinstance(space, gym.spaces.Discrete) else "other"
-    if isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f":
+    space, kind = env.action_space, "other"
+    if isinstance(space, gym.spaces.Discrete):
+        kind, low, high = "discrete", torch.tensor(int(space.start)), torch.tensor(int(space.start + space.n - 1))
+    elif isinstance(space, gym.spaces.Box) and space.low.dtype.kind == "f":
         low, high = torch.tensor(space.low), torch.tensor(space.high)
         kind = "bounded continuous" if (high - low).isfinite().all() else "unbounded continuous"
     if kind not in ACTIONS:
         raise RunError(f"{ALGORITHM} takes {' or '.join(ACTIONS)} actions, not {kind} ones like {space}")
-    return Spaces(obs_size, low, high)
+    return Spaces(gym.spaces.flatdim(env.observation_space), low, high)
 
 
 def detached(**losses: Tensor) -> dict[str, Tensor]:
@@ -594,10 +594,11 @@ class Envs:
 def evaluate(policy: nn.Module, args: Args, video: Path | None = None) -> np.ndarray:
     """The returns of `policy`. Each evaluation of a run starts from the same states."""
     returns, writer = np.zeros(args.eval_episodes), None
-    with ExitStack() as stack, torch.inference_mode():
+    with ExitStack() as stack, torch.inference_mode(), torch.random.fork_rng(devices=[]):
         stack.callback(random.setstate, random.getstate())  # training goes on as if this had not happened
         stack.callback(np.random.set_state, np.random.get_state())
         seed_globals(args.seed)
+        torch.default_generator.manual_seed(args.seed)
         with explained("cannot record", TypeError) if video else nullcontext():  # it may take no render_mode
             env = stack.enter_context(make_env(args, render_mode="rgb_array") if video else make_env(args))
         for episode, seed in enumerate(np.random.SeedSequence(args.seed).generate_state(len(returns))):
@@ -652,30 +653,37 @@ class Run(ExitStack):
     def __init__(self, args: Args, envs: Envs, agent: Agent) -> None:
         super().__init__()
         if args.evaluate:
-            raise RunError("`train` does not evaluate: call evaluate(load_policy(run), args)")
+            raise RunError("`train` does not evaluate: call evaluate(load_policy(args.evaluate), prepare(args))")
         self.args, self.envs, self.agent, self.id = args, envs, agent, uuid.uuid4().hex
         self.settings = json.loads(json.dumps(asdict(args), default=str))
         del self.settings["resume"], self.settings["evaluate"], self.settings["capture_video"]
         self.signal, self.last_return = 0, "-"
+
+    def claim(self, folder: Path) -> None:
+        self.folder = folder
+        with explained(f"cannot lock {folder} (is it still training?)", sqlite3.Error):
+            lock = self.enter_context(closing(sqlite3.connect(folder / "lock", timeout=0)))
+            lock.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")  # on any system, a kill releases it
+
+    def start(self) -> None:
+        args, envs = self.args, self.envs
+        for env in envs.envs:
+            self.enter_context(env)
         if args.resume:
+            self.claim(Path(args.resume).expanduser())
             stored = load(args.resume, "checkpoint.pt")
-            agent.load_state_dict(stored["agent"])
+            self.agent.load_state_dict(stored["agent"])
             self.id, envs.steps = stored["id"], stored["step"]
             torch.set_rng_state(stored["rng"])
         torch.manual_seed(torch.randint(2**32, []))  # so that the CPU generator's state fixes every device's
         envs.reset()
-        self.folder = Path(args.resume).expanduser() if args.resume else new_folder(args)
+        if not args.resume:
+            self.claim(new_folder(args))
         self.first_step = self.last_step = envs.steps
-        self.started = self.saved = self.printed = time.perf_counter()
+        self.started = self.printed = time.perf_counter()
 
-    def open(self) -> None:
+    def open_logs(self) -> None:
         args, folder = self.args, self.folder
-        with explained(f"cannot lock {folder} (is it still training?)", sqlite3.Error):
-            lock = self.enter_context(closing(sqlite3.connect(folder / "lock", timeout=0)))
-            lock.executescript("PRAGMA journal_mode=OFF; BEGIN EXCLUSIVE")  # on any system, a kill releases it
-        for env in self.envs.envs:
-            self.enter_context(env)
-        self.callback(gc.unfreeze)  # see `compiled`
         config = {"algorithm": ALGORITHM, "args": self.settings, "action_size": self.envs.spaces.low.numel()}
         config["versions"] = {name: version(name) for name in ("torch", "gymnasium", "mujoco", "numpy")}
         with replacing(folder / "config.json") as file:
@@ -761,7 +769,9 @@ class Run(ExitStack):
 def open_run(args: Args, envs: Envs, agent: Agent) -> Iterator[Run]:
     """Starts or resumes a run. If the block ends well, saves and evaluates the result."""
     with Run(args, envs, agent) as run:
-        run.open()
+        run.callback(gc.unfreeze)  # see `compiled`
+        run.start()
+        run.open_logs()
         yield run
         run.bar.close()
         run.checkpoint()
