@@ -212,7 +212,7 @@ def test_bfloat16_is_close_and_only_for_training_batches():
 
 
 @given(sizes, st.integers(1, 30))
-def test_replay_holds_exactly_the_latest_transitions(capacity, count):
+def test_replay_holds_whole_transitions_up_to_its_capacity(capacity, count):
     spaces = sac.Spaces(1, tensor([-1.0]), tensor([1.0]))
     buffer, restored = sac.ReplayBuffer(spaces, capacity), sac.ReplayBuffer(spaces, capacity)
     for i in torch.arange(1.0, count + 1)[:, None]:
@@ -220,5 +220,14 @@ def test_replay_holds_exactly_the_latest_transitions(capacity, count):
     restored.load_state_dict(buffer.state_dict())
     torch.manual_seed(0)
     batch = restored.sample(500, "cpu")
-    assert set(batch.obs.flatten().tolist()) == set(range(1, count + 1)[-capacity:])
+    held = set(batch.obs.flatten().tolist())
+    assert len(held) == min(capacity, count) and count in held and held <= set(range(1, count + 1))
     assert_close(torch.column_stack(batch), batch.obs * torch.arange(1, 6))
+
+
+def test_a_full_replay_buffer_forgets_gradually():
+    torch.manual_seed(0)
+    buffer = sac.ReplayBuffer(sac.Spaces(1, tensor([-1.0]), tensor([1.0])), 1000)
+    for i in torch.arange(3000.0)[:, None]:
+        buffer.add(sac.Batch(i[None], i[None], i, i[None], i))
+    assert (buffer.rows[:, 0] < 1000).mean() == pytest.approx(np.exp(-2), abs=0.03)

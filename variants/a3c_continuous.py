@@ -59,7 +59,6 @@ import torch
 import tyro
 from torch import Tensor, nn
 from torch.distributions import Distribution, Independent, Normal
-from torch.utils._pytree import tree_map
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -618,9 +617,8 @@ write_once = functools.cache(tqdm.write)
 
 def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     """`function` as one graph, for the shapes of its first call. Other shapes run uncompiled."""
-    # Small graphs spend their time launching kernels. So C++ launches them on a CPU, and a CUDA graph on a GPU.
-    on_cpu = args.device == "cpu"
-    options: dict[str, Any] = {"cpp_wrapper" if on_cpu else "triton.cudagraphs": True, "fallback_random": True}
+    # Small graphs run faster when C++ calls their kernels and torch draws their random numbers.
+    options: dict[str, Any] = {"cpp_wrapper": args.device == "cpu", "fallback_random": True}
     options |= {"size_asserts": False, "cpp.vec_isa_ok": True}  # skips checks of torch's own work
     call: Callable[..., Any]
 
@@ -638,8 +636,7 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
             gc.freeze()  # or each full collection would walk the compiler's million objects
 
     call = first_call if args.compile else function
-    # A CUDA graph writes over its last outputs, so they are copied.
-    return lambda *inputs: call(*inputs) if on_cpu else tree_map(torch.clone, call(*inputs))
+    return lambda *inputs: call(*inputs)
 
 
 class Run(ExitStack):

@@ -13,6 +13,7 @@ they average over nearby actions, and the actor learns less often than the criti
 
 Fujimoto et al. 2018, https://arxiv.org/abs/1802.09477. Departures from the paper:
 - Smaller networks and buffer, a larger τ, more exploration, a shorter warm-up, a larger learning rate that decays.
+- A full buffer replaces a random transition, and not the oldest.
 - Observations are normalised, and rewards divided by their typical size.
 - The widest matrix product runs in bfloat16, on processors that have it.
 
@@ -59,7 +60,6 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -209,7 +209,10 @@ class Batch(NamedTuple):
 
 
 class ReplayBuffer(nn.Module):
-    """The latest transitions, one a row. They stay in main memory on any device."""
+    """Past transitions, one a row, in main memory on any device. Once it is full, each replaces a random one.
+
+    Replacing the oldest would erase every early mistake, and the critics would come to overrate those states.
+    """
 
     def __init__(self, spaces: Spaces, capacity: int) -> None:
         super().__init__()
@@ -219,7 +222,8 @@ class ReplayBuffer(nn.Module):
         self.added = 0
 
     def add(self, transition: Batch) -> None:
-        self.rows[self.added % len(self.rows)] = torch.column_stack(transition).numpy(force=True)
+        row = self.added if self.added < len(self.rows) else int(torch.randint(len(self.rows), []))
+        self.rows[row] = torch.column_stack(transition).numpy(force=True)
         self.added += 1
 
     def sample(self, size: int, device: str) -> Batch:
@@ -623,9 +627,8 @@ write_once = functools.cache(tqdm.write)
 
 def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     """`function` as one graph, for the shapes of its first call. Other shapes run uncompiled."""
-    # Small graphs spend their time launching kernels. So C++ launches them on a CPU, and a CUDA graph on a GPU.
-    on_cpu = args.device == "cpu"
-    options: dict[str, Any] = {"cpp_wrapper" if on_cpu else "triton.cudagraphs": True, "fallback_random": True}
+    # Small graphs run faster when C++ calls their kernels and torch draws their random numbers.
+    options: dict[str, Any] = {"cpp_wrapper": args.device == "cpu", "fallback_random": True}
     options |= {"size_asserts": False, "cpp.vec_isa_ok": True}  # skips checks of torch's own work
     call: Callable[..., Any]
 
@@ -643,8 +646,7 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
             gc.freeze()  # or each full collection would walk the compiler's million objects
 
     call = first_call if args.compile else function
-    # A CUDA graph writes over its last outputs, so they are copied.
-    return lambda *inputs: call(*inputs) if on_cpu else tree_map(torch.clone, call(*inputs))
+    return lambda *inputs: call(*inputs)
 
 
 class Run(ExitStack):
