@@ -72,8 +72,8 @@ class Args:
     num_envs: int = 16  # environments played side by side
     num_steps: int = 16  # steps in each of them for one rollout
     gae_lambda: float = 0.95  # from 0, which trusts the critic, to 1, which trusts the rewards
-    vf_coef: float = 0.5  # the weight of the value loss
-    ent_coef: float = 0.01  # the weight of the entropy bonus
+    vf_coef: float = 2.0  # the weight of the value loss
+    ent_coef: float = 0.03  # the weight of the entropy bonus
     max_grad_norm: float = 0.5  # longer gradients are scaled down to this; 0 turns that off
 
     seed: int = 1  # of every random choice
