@@ -314,7 +314,8 @@ def train(args: Args) -> Path:
                 minibatches = torch.randperm(len(batch.obs), device=args.device).chunk(args.num_minibatches)
                 epoch = [learn(agent, batch, rows, lr_scale, args) for rows in minibatches]
             agent.actor.normalize.update(batch.obs)  # only now, so that acting and learning saw one policy
-            run.record({name: torch.stack([losses[name] for losses in epoch]).mean() for name in epoch[0]})
+            last_epoch_means = {name: torch.stack([losses[name] for losses in epoch]).mean() for name in epoch[0]}
+            run.record(last_epoch_means)
     return run.folder
 
 
