@@ -266,7 +266,7 @@ def policy_gradient_loss(log_prob: Tensor, weight: Tensor) -> Tensor:
 
 @torch.no_grad()  # advantages and targets are constants: the actor's loss must not train the critic
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    value, next_value = agent.critic(torch.stack([rollout.obs, rollout.next_obs]))
+    value, next_value = agent.critic(rollout.obs), agent.critic(rollout.next_obs)
     advantage = gae(rollout, value, next_value, args.gamma, args.gae_lambda).flatten()
     obs, action, target = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1), advantage + value.flatten()
     agent.critic.unit.update(target)

@@ -68,8 +68,8 @@ class Args:
     env_id: str = "HalfCheetah-v5"  # a Gymnasium id; my_module:MyEnv-v0 imports my_module first
     total_timesteps: int = 1_000_000  # transitions to train for, over all environments
     gamma: float = 0.99  # the discount
-    hidden_size: int = 128  # units in each of the two hidden layers
-    learning_rate: float = 1e-3  # of the actor
+    hidden_size: int = 96  # units in each of the two hidden layers
+    learning_rate: float = 1.3e-3  # of the actor
     critic_learning_rate: float = 3e-3  # of the critic
     anneal_lr: bool = True  # decay the learning rates linearly, to zero
     num_envs: int = 16  # environments played side by side
@@ -275,7 +275,7 @@ def clipped_surrogate(ratio: Tensor, advantage: Tensor, clip_coef: float) -> Ten
 
 @torch.no_grad()  # advantages and targets are constants: the actor's loss must not train the critic
 def make_batch(agent: Agent, rollout: Rollout, args: Args) -> Batch:
-    value, next_value = agent.critic(torch.stack([rollout.obs, rollout.next_obs]))
+    value, next_value = agent.critic(rollout.obs), agent.critic(rollout.next_obs)
     advantage = gae(rollout, value, next_value, args.gamma, args.gae_lambda).flatten()
     obs, action, target = rollout.obs.flatten(0, 1), rollout.action.flatten(0, 1), advantage + value.flatten()
     agent.critic.unit.update(target)
