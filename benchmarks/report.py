@@ -63,7 +63,8 @@ def return_tables() -> dict[str, str]:
         returns = np.array([float(row["return"]) for row in rows])
         mean, low, high = plot_compare.mean_and_interval(returns)
         cells = [f"**{mean:,.0f}**", f"{low:,.0f} to {high:,.0f}" if len(rows) > 1 else "-"]
-        cells += ["; ".join(f"{value:,.0f}" for value in returns), f"{np.mean([int(r['seconds']) for r in rows]):,.0f}"]
+        seconds = np.mean([int(row["seconds"]) for row in rows if row["seconds"]])
+        cells += ["; ".join(f"{value:,.0f}" for value in returns), f"{seconds:,.0f}"]
         if (script, env) in published and (flags, steps) == ("", "1000000"):
             main.append([env, script, *cells, published[script, env]])
         else:
