@@ -29,7 +29,7 @@ class Args:
     # "race" is left out, because it is long.
     groups: tuple[str, ...] = ("sac", "ppo", "a2c", "reinforce", "td3", "a3c", "a2c_discrete")
     env_id: str = "HalfCheetah-v5"
-    device: str = "cpu"  # for every contender
+    device: str = "cpu"  # or cuda, for the peers too
     skip: tuple[str, ...] = ()  # leave out the contenders whose names hold any of these words
     scale: float = 1.0  # multiplies the length of every run
     csv: Path | None = None  # write the rows here; rows of other groups, environments and devices stay
@@ -69,26 +69,27 @@ PPO_PAPER: dict[str, Any] = {
 PPO_PAPER |= {"learning_rate": 3e-4, "critic_learning_rate": 3e-4, "max_kl": 0}
 A2C_PAPER = {"num_envs": 16, "num_steps": 5}
 UNCOMPILED = {"compile": False}
+FLOAT32 = {"bfloat16": False}
+ON_CPU = {"device": "cpu"}  # for scale, when the others are on a GPU
 GROUPS = {
     "sac": [
         Case("Stable-Baselines3", SB3, "SAC", 2_000, 200, baseline=True),
         Case("SBX", SBX, "SAC", 4_000, 200, baseline=True),
         Case("ours, identical settings, bfloat16", "ours", "sac_continuous", 8_000, 200, SAC_PAPER),
-        Case(
-            "ours, identical settings, float32", "ours", "sac_continuous", 4_000, 200, SAC_PAPER | {"bfloat16": False}
-        ),
+        Case("ours, identical settings, float32", "ours", "sac_continuous", 4_000, 200, SAC_PAPER | FLOAT32),
         Case(
             "ours, identical settings, float32, uncompiled",
             "ours",
             "sac_continuous",
             3_000,
             200,
-            SAC_PAPER | {"bfloat16": False} | UNCOMPILED,
+            SAC_PAPER | FLOAT32 | UNCOMPILED,
         ),
         Case("ours, defaults, bfloat16", "ours", "sac_continuous", 25_000, 5_100),
-        Case("ours, defaults, float32", "ours", "sac_continuous", 20_000, 5_100, {"bfloat16": False}),
+        Case("ours, defaults, float32", "ours", "sac_continuous", 20_000, 5_100, FLOAT32),
         Case("ours, defaults, bfloat16, uncompiled", "ours", "sac_continuous", 10_000, 5_100, UNCOMPILED),
         Case("ours, defaults, bfloat16, two at once", "ours", "sac_continuous", 20_000, 5_100, copies=2),
+        Case("ours, defaults, float32, on the CPU", "ours", "sac_continuous", 20_000, 5_100, FLOAT32 | ON_CPU),
     ],
     "ppo": [
         Case("Stable-Baselines3", SB3, "PPO", 20_480, 2_048, baseline=True),
@@ -98,6 +99,7 @@ GROUPS = {
         Case("ours, defaults", "ours", "ppo_continuous", 250_000, 1),
         Case("ours, defaults, uncompiled", "ours", "ppo_continuous", 100_000, 1, UNCOMPILED),
         Case("ours, defaults, two at once", "ours", "ppo_continuous", 250_000, 1, copies=2),
+        Case("ours, defaults, on the CPU", "ours", "ppo_continuous", 250_000, 1, ON_CPU),
     ],
     "a2c": [
         Case("Stable-Baselines3, 16 × 5", SB3, "A2C", 120_000, 80, {"num_envs": 16}, baseline=True),
@@ -114,7 +116,7 @@ GROUPS = {
         Case("Stable-Baselines3", SB3, "TD3", 2_000, 200, baseline=True),
         Case("SBX", SBX, "TD3", 5_000, 200, baseline=True),
         Case("ours, defaults, bfloat16", "ours", "td3_continuous", 25_000, 5_100),
-        Case("ours, defaults, float32", "ours", "td3_continuous", 20_000, 5_100, {"bfloat16": False}),
+        Case("ours, defaults, float32", "ours", "td3_continuous", 20_000, 5_100, FLOAT32),
     ],
     "a3c": [
         Case("ours, one worker", "ours", "a3c_continuous", 250_000, 10_000, {"num_workers": 1}, baseline=True),
@@ -138,7 +140,7 @@ def processor() -> str:
 
 
 def measure(case: Case, env_id: str, device: str) -> dict[str, Any]:
-    job = asdict(case) | {"env_id": env_id, "launched": time.time(), "settings": case.settings | {"device": device}}
+    job = asdict(case) | {"env_id": env_id, "launched": time.time(), "settings": {"device": device} | case.settings}
     command = [sys.executable, str(Path(__file__).with_name("contender.py")), json.dumps(job)]
     env = os.environ | {"JAX_PLATFORMS": device}  # SBX ignores its own device setting
     with ThreadPoolExecutor(case.copies) as pool:
@@ -153,7 +155,7 @@ def measure(case: Case, env_id: str, device: str) -> dict[str, Any]:
 def measure_group(group: str, args: Args) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = []
     env_id = "CartPole-v1" if group == "a2c_discrete" else args.env_id
-    skip = args.skip if args.device == "cpu" else (*args.skip, "bfloat16")  # which we use only on a CPU
+    skip = (*args.skip, "on the CPU" if args.device == "cpu" else "bfloat16")  # we use bfloat16 only on a CPU
     cases = [case for case in GROUPS[group] if not any(word in case.name for word in skip)]
     machine = processor() + ("" if args.device == "cpu" else f", {torch.cuda.get_device_name(args.device)}")
     for case in cases:

@@ -59,6 +59,7 @@ import numpy as np
 import torch
 import tyro
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
@@ -626,8 +627,9 @@ write_once = functools.cache(tqdm.write)
 
 def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     """`function` as one graph, for the shapes of its first call. Other shapes run uncompiled."""
-    # Small graphs run faster when C++ calls their kernels and torch draws their random numbers.
-    options: dict[str, Any] = {"cpp_wrapper": args.device == "cpu", "fallback_random": True}
+    # Small graphs run faster when C++ or a CUDA graph calls their kernels, and torch draws their random numbers.
+    on_cpu = args.device == "cpu"
+    options: dict[str, Any] = {"cpp_wrapper" if on_cpu else "triton.cudagraphs": True, "fallback_random": True}
     options["cpp.use_decompose_tanh"] = True  # by way of exp, which is faster
     options |= {"size_asserts": False, "cpp.vec_isa_ok": True}  # skips checks of torch's own work
     call: Callable[..., Any]
@@ -646,7 +648,8 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
             gc.freeze()  # or each full collection would walk the compiler's million objects
 
     call = first_call if args.compile else function
-    return lambda *inputs: call(*inputs)
+    # A CUDA graph writes over its last outputs, so they are copied.
+    return lambda *inputs: call(*inputs) if on_cpu else tree_map(torch.clone, call(*inputs))
 
 
 class Run(ExitStack):
