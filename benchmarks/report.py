@@ -87,20 +87,26 @@ def speed_table(contenders: list[dict[str, str]]) -> str:
     return table(["Group", "Task", "Contender", "Steps/s", "Ratio", "Start-up (s)", "Peak MB"], rows)
 
 
+def speed_machines(contenders: list[dict[str, str]]) -> str:
+    return "".join(f"- {'; '.join(sorted({row[fact] for row in contenders}))}\n" for fact in ("processor", "library"))
+
+
 def speed_tables() -> dict[str, str]:
-    speed, latency = read("speed"), read("latency")
+    every, latency = read("speed"), read("latency")
+    speed, gpu = [row for row in every if row["device"] == "cpu"], [row for row in every if row["device"] != "cpu"]
     untuned = [row for row in speed if row["env"] not in ("HalfCheetah-v5", "CartPole-v1")]
     race = [
         [row["name"], row["reached"], f"{int(row['steps']):,}", row["seconds"], f"{row['ratio']}x"]
         for row in speed
         if row["group"] == "race"
     ]
-    facts = {row["processor"] for row in speed}, {row["library"] for row in speed}
     return {
         "speed": speed_table([row for row in speed if row not in untuned]),
         "untuned speed": speed_table(untuned),
         "race": table(["Contender", "Reached", "Steps", "Seconds", "Ratio"], race),
-        "speed machines": "".join(f"- {'; '.join(sorted(fact))}\n" for fact in facts),
+        "speed machines": speed_machines(speed),
+        "gpu speed": speed_table(gpu),
+        "gpu machines": speed_machines(gpu),
         "latency": table([name.capitalize() for name in latency[0]], [row.values() for row in latency]),
     }
 
