@@ -94,6 +94,7 @@ def speed_machines(contenders: list[dict[str, str]]) -> str:
 def speed_tables() -> dict[str, str]:
     every, latency = read("speed"), read("latency")
     speed, gpu = [row for row in every if row["device"] == "cpu"], [row for row in every if row["device"] != "cpu"]
+    gpu_rows = [[row["group"], row["name"], f"{int(row['steps_per_second']):,}", f"{row['ratio']}x"] for row in gpu]
     untuned = [row for row in speed if row["env"] not in ("HalfCheetah-v5", "CartPole-v1")]
     race = [
         [row["name"], row["reached"], f"{int(row['steps']):,}", row["seconds"], f"{row['ratio']}x"]
@@ -105,7 +106,7 @@ def speed_tables() -> dict[str, str]:
         "untuned speed": speed_table(untuned),
         "race": table(["Contender", "Reached", "Steps", "Seconds", "Ratio"], race),
         "speed machines": speed_machines(speed),
-        "gpu speed": speed_table(gpu),
+        "gpu speed": table(["Group", "Contender", "Steps/s", "Ratio"], gpu_rows),
         "gpu machines": speed_machines(gpu),
         "latency": table([name.capitalize() for name in latency[0]], [row.values() for row in latency]),
     }
