@@ -1,8 +1,8 @@
 # /// script
-# requires-python = ">=3.11"
+# requires-python = ">=3.14"
 # dependencies = [
-#   "torch>=2.13", "gymnasium[mujoco]>=1.4", "mujoco>=4.2,<4.3", "numpy>=2", "tyro>=1.0.17",
-#   "tensorboard>=2.21", "wandb>=0.32", "tqdm>=4.66", "imageio[ffmpeg]>=2.37",
+#   "torch>=2.13", "gymnasium[mujoco]>=1.4", "mujoco>=4.2,<4.3", "numpy>=2.6", "tyro>=1.0.17",
+#   "tensorboard>=2.22", "wandb>=0.32", "tqdm>=4.70", "imageio[ffmpeg]>=2.39",
 # ]
 # ///
 """Advantage Actor-Critic (A2C), for continuous actions.

@@ -1,6 +1,6 @@
 # /// script
-# requires-python = ">=3.11"
-# dependencies = ["numpy>=2", "tyro>=1.0.17", "tensorboard>=2.21", "matplotlib>=3.10"]
+# requires-python = ">=3.14"
+# dependencies = ["numpy>=2.6", "tyro>=1.0.17", "tensorboard>=2.22", "matplotlib>=3.11"]
 # ///
 """Compares training runs from their TensorBoard logs: ours, CleanRL's and Stable-Baselines3's.
 
