@@ -316,7 +316,7 @@ def print_table(panels: Panels, axis: str) -> None:
     rows = [["environment", "algorithm", "seeds", "step" if axis == "steps" else "seconds", "mean", "95% interval"]]
     for env, curves in panels.items():
         for label, curve in curves.items():
-            last_with_all = np.flatnonzero(curve.seeds == curve.seeds.max())[-1]
+            last_with_all = int(np.flatnonzero(curve.seeds == curve.seeds.max())[-1])
             for i in sorted({last_with_all, len(curve.x) - 1}):
                 interval = f"{curve.low[i]:.5g} to {curve.high[i]:.5g}" if curve.seeds[i] > 1 else "-"
                 rows.append([env, label, str(curve.seeds[i]), f"{curve.x[i]:,.0f}", f"{curve.mean[i]:.5g}", interval])

@@ -191,7 +191,7 @@ class Rollout(NamedTuple):
     played: Tensor  # [T, N], false once the episode is over
 
 
-def collect_episodes(envs: "Envs", act: Callable[[Tensor], tuple[Tensor, Tensor]], budget: int) -> Rollout:
+def collect_episodes(envs: Envs, act: Callable[[Tensor], tuple[Tensor, Tensor]], budget: int) -> Rollout:
     """One episode in each environment. Those that finish early wait for the rest."""
     steps, played, everyone = [], [], range(len(envs.obs))
     playing = list(everyone)
@@ -446,7 +446,7 @@ def prepare(args: Args) -> Args:
     if args.resume or args.evaluate:
         with make_env(args) as env:
             spaces: Any = spaces_of(env)
-            if not all(map(np.array_equal, spaces, stored_run(args)["spaces"])):
+            if not all(map(np.array_equal, spaces, stored_run(args)["spaces"], strict=True)):
                 raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
     if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process

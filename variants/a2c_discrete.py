@@ -203,7 +203,7 @@ class Rollout(NamedTuple):
     done: Tensor  # [T, N], 1 where it ended or reached its time limit
 
 
-def collect(envs: "Envs", act: Callable[[Tensor], tuple[Tensor, Tensor]], num_steps: int) -> Rollout:
+def collect(envs: Envs, act: Callable[[Tensor], tuple[Tensor, Tensor]], num_steps: int) -> Rollout:
     steps = []
     for _ in range(num_steps):
         obs = envs.obs
@@ -471,7 +471,7 @@ def prepare(args: Args) -> Args:
     if args.resume or args.evaluate:
         with make_env(args) as env:
             spaces: Any = spaces_of(env)
-            if not all(map(np.array_equal, spaces, stored_run(args)["spaces"])):
+            if not all(map(np.array_equal, spaces, stored_run(args)["spaces"], strict=True)):
                 raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
     if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process

@@ -207,7 +207,7 @@ class Rollout(NamedTuple):
     done: Tensor  # [T, N], 1 where it ended or reached its time limit
 
 
-def collect(envs: "Envs", act: Callable[[Tensor], tuple[Tensor, Tensor]], num_steps: int) -> Rollout:
+def collect(envs: Envs, act: Callable[[Tensor], tuple[Tensor, Tensor]], num_steps: int) -> Rollout:
     steps = []
     for _ in range(num_steps):
         obs = envs.obs
@@ -290,7 +290,7 @@ def update(agent: Agent, batch: Batch, lr_scale: Tensor, args: Args) -> dict[str
     )
 
 
-def work(agent: Agent, envs: "Envs", quota: int, progress: float, args: Args) -> Iterator[dict[str, Tensor]]:
+def work(agent: Agent, envs: Envs, quota: int, progress: float, args: Args) -> Iterator[dict[str, Tensor]]:
     """One worker's loop, on the shared agent. It is A2C's, over its `quota` of the steps that are left.
 
     `progress` is the part of the budget that was spent before a resume.
@@ -488,7 +488,7 @@ def prepare(args: Args) -> Args:
     if args.resume or args.evaluate:
         with make_env(args) as env:
             spaces: Any = spaces_of(env)
-            if not all(map(np.array_equal, spaces, stored_run(args)["spaces"])):
+            if not all(map(np.array_equal, spaces, stored_run(args)["spaces"], strict=True)):
                 raise RunError(f"{args.env_id}'s observation size or action space has changed since this run")
     if args.compile and not args.evaluate:
         torch.compiler.reset()  # forgets the graphs of earlier runs in this process
