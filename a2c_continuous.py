@@ -612,7 +612,8 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     def first_call(*inputs: Any) -> Any:
         nonlocal call
         call = torch._dynamo.run(function)  # uses the graph where it fits, and never compiles another
-        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns if there is no GPU
+        for name in ("torch.utils.cpp_extension", "torch._inductor.scheduler"):  # noisy without a GPU or a compiler
+            logging.getLogger(name).disabled = True
         try:
             with torch._dynamo.config.patch(trace_autograd_ops=True):  # takes in the backward pass too
                 return torch.compile(function, fullgraph=True, dynamic=False, options=options)(*inputs)

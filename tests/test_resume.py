@@ -81,7 +81,8 @@ def test_a_flag_that_would_change_the_learning_is_refused_even_at_its_default():
 @each([sac, ppo, a3c])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_saves_and_leaves_no_process(script, number):
-    flags = small_flags(script, total_timesteps=10**6, checkpoint_seconds=0.2)
+    # Compiling makes a progress bar in each of A3C's workers, whose lock must not outlive them.
+    flags = small_flags(script, total_timesteps=10**6, checkpoint_seconds=0.2, compile=script is a3c)
     process = start(script.__file__, *flags, start_new_session=True)
     wait_for_checkpoint(200)
     os.killpg(process.pid, number)

@@ -37,6 +37,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 import traceback
 import uuid
@@ -624,7 +625,8 @@ def compiled(function: Callable[..., Any], args: Args) -> Callable[..., Any]:
     def first_call(*inputs: Any) -> Any:
         nonlocal call
         call = torch._dynamo.run(function)  # uses the graph where it fits, and never compiles another
-        logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns if there is no GPU
+        for name in ("torch.utils.cpp_extension", "torch._inductor.scheduler"):  # noisy without a GPU or a compiler
+            logging.getLogger(name).disabled = True
         try:
             with torch._dynamo.config.patch(trace_autograd_ops=True):  # takes in the backward pass too
                 return torch.compile(function, fullgraph=True, dynamic=False, options=options)(*inputs)
@@ -793,6 +795,7 @@ def worker_main(shared: Agent, quota: int, progress: float, seed: int, args: Arg
     """Runs `work` in a process of its own. Sends (steps, episodes, losses) now and then, or an error."""
     for number in (signal.SIGINT, signal.SIGTERM):  # these are for the parent, which saves and then ends this
         signal.signal(number, signal.SIG_IGN)
+    tqdm.set_lock(threading.RLock())  # its own lock is a semaphore, which a killed worker would leak
     try:
         torch.manual_seed(seed)
         torch.set_num_threads(args.threads)
