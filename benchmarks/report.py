@@ -106,6 +106,8 @@ def speed_tables() -> dict[str, str]:
         "untuned speed": speed_table(untuned),
         "race": table(["Contender", "Reached", "Steps", "Seconds", "Ratio"], race),
         "speed machines": speed_machines(speed),
+        "older speed": speed_table(read("older_cpu")),
+        "older machines": speed_machines(read("older_cpu")),
         "gpu speed": table(["Group", "Contender", "Steps/s", "Ratio"], gpu_rows),
         "gpu machines": speed_machines(gpu),
         "latency": table([name.capitalize() for name in latency[0]], [row.values() for row in latency]),
