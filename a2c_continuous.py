@@ -20,7 +20,7 @@ The synchronous form of Mnih et al. 2016, https://arxiv.org/abs/1602.01783. Depa
     python a2c_continuous.py --env-id HalfCheetah-v5 --total-timesteps 1e6
 
 The paper's five-step returns: --num-steps 5 --gae-lambda 1
-The classic one-step actor-critic, where δ trains both networks: --num-envs 1 --num-steps 1
+The classic, and unstable, one-step actor-critic, where δ trains both networks: --num-envs 1 --num-steps 1
 
 Shapes: T steps, N environments, B batch, O observation size, A action size.
 """
